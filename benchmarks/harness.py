@@ -1,0 +1,70 @@
+"""Times contenders in turns, so that a noisy machine slows them all alike."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+OURS = "tfl"
+
+
+@dataclass
+class Contender:
+    """`run` must return only when its work is done. `prepare` makes its arguments, untimed."""
+
+    run: Callable[..., Any]
+    prepare: Callable[[int], tuple[Any, ...]] = lambda call: ()
+
+
+@dataclass
+class Result:
+    work: str
+    milliseconds: dict[str, float]
+
+    def __str__(self) -> str:
+        first = next(iter(self.milliseconds.values()))
+        rows = [
+            f"  {name:<34}{ms:10.3f} ms {ms / first:8.2f}×" for name, ms in self.milliseconds.items()
+        ]
+        return "\n".join([self.work, *rows])
+
+
+def peer(module: str) -> ModuleType | None:
+    """Imports a peer's library, or says that it is skipped."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        print(f"skipped {module}: {error}")
+        return None
+
+
+def race(
+    work: str, contenders: dict[str, Contender], rounds: int = 12, turn_seconds: float = 0.12
+) -> Result:
+    """Prints and returns each contender's median time. Ratios are to the first contender."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    calls = dict.fromkeys(contenders, 0)
+
+    def call(name: str) -> float:
+        arguments = contenders[name].prepare(calls[name])
+        calls[name] += 1
+        start = time.perf_counter()
+        contenders[name].run(*arguments)
+        return time.perf_counter() - start
+
+    for name in contenders:
+        for _ in range(3):
+            call(name)
+    for _ in range(rounds):
+        for name in contenders:
+            time.sleep(0.03)  # the last contender's threads spin for a while
+            deadline = time.perf_counter() + turn_seconds
+            times[name].append(call(name))
+            while time.perf_counter() < deadline:
+                times[name].append(call(name))
+    result = Result(work, {name: 1e3 * statistics.median(times[name]) for name in contenders})
+    print(result, flush=True)
+    return result

@@ -1,0 +1,1 @@
+"""Row-sparse gradients and TensorFlow's other training pieces, for JAX."""

@@ -1,0 +1,84 @@
+"""Argument checks and dtype rules that every op shares."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+PyTree = Any
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value on the host, or None while it is being traced."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return None
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        return None
+    return np.asarray(value)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def summing_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype that sums run in: floats widen to at least float32."""
+    if any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
+        dtypes = tuple(jnp.float32 if np.dtype(d).itemsize < 4 else d for d in dtypes)
+    return jnp.result_type(*dtypes)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    return x.astype(summing_dtype(x.dtype))
+
+
+def squared_magnitude(x: jax.Array) -> jax.Array:
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+def as_floats(value: Any, name: str) -> jax.Array:
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        raise TypeError(
+            f"{name} must hold floats, got {array.dtype}. Cast it with .astype(jnp.float32)."
+        )
+    return array
+
+
+def as_ids(value: Any, name: str) -> jax.Array:
+    """Integer ids of at least 32 bits. Refuses ids that JAX would silently truncate."""
+    if not isinstance(value, jax.Array) and (host := concrete(value)) is not None:
+        if host.size == 0 and not isinstance(value, np.ndarray):
+            host = host.astype(np.int32)  # NumPy takes `[]` for floats
+        if np.issubdtype(host.dtype, np.integer) and host.size:
+            limits = np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype))
+            for extreme in int(host.min()), int(host.max()):
+                if not limits.min <= extreme <= limits.max:
+                    raise ValueError(
+                        f"{name} holds {extreme}, which does not fit {limits.dtype}. "
+                        "Renumber the ids, or turn on jax_enable_x64."
+                    )
+        value = host
+    ids = jnp.asarray(value)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must hold integers, got {ids.dtype}. Cast it with .astype(jnp.int32)."
+        )
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+def check_not_negative(value: Any, name: str) -> None:
+    host = concrete(value)
+    if host is None:
+        return
+    if not (jnp.issubdtype(host.dtype, jnp.floating) or host.dtype.kind in "biu"):
+        raise TypeError(f"{name} must be a real number, got {value!r}.")
+    if not (allowed := host >= 0).all():
+        raise ValueError(f"{name} must be 0 or more, got {host[~allowed].flat[0]}.")
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, goal) for size, goal in pairs)

@@ -1,0 +1,1 @@
+"""The clip family and fractional pooling."""
