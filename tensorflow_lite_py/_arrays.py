@@ -39,7 +39,7 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
 
 
 def as_floats(value: Any, name: str) -> jax.Array:
-    array = jnp.asarray(value)
+    array = value if isinstance(value, jax.Array) else jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         raise TypeError(
             f"{name} must hold floats, got {array.dtype}. Cast it with .astype(jnp.float32)."
@@ -69,16 +69,32 @@ def as_ids(value: Any, name: str) -> jax.Array:
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
-def check_not_negative(value: Any, name: str) -> None:
+def check_not_negative(value: Any, name: str, nan_ok: bool = False) -> None:
     host = concrete(value)
     if host is None:
         return
     if not (jnp.issubdtype(host.dtype, jnp.floating) or host.dtype.kind in "biu"):
         raise TypeError(f"{name} must be a real number, got {value!r}.")
-    if not (allowed := host >= 0).all():
-        raise ValueError(f"{name} must be 0 or more, got {host[~allowed].flat[0]}.")
+    if (wrong := host < 0 if nan_ok else ~(host >= 0)).any():
+        raise ValueError(f"{name} must be 0 or more, got {host[wrong].flat[0]}.")
 
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
     return len(shape) <= len(target) and all(size in (1, goal) for size, goal in pairs)
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary_over(x: Any, axes: frozenset[Any]) -> Any:
+    missing = axes - varying_axes(x)
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def vary_alike(*arrays: Any) -> list[Any]:
+    """Gives the arrays one `shard_map` type, as raw primitives and custom VJPs require."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    return [vary_over(x, axes) for x in arrays]

@@ -1,0 +1,1 @@
+"""Row-sparse values: `IndexedSlices`, merging duplicates, lookups and bags."""

@@ -1,0 +1,186 @@
+"""Embedding lookups and bags."""
+
+import operator
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from tensorflow_lite_py._arrays import as_floats, as_ids, check_not_negative, concrete, widen
+from tensorflow_lite_py._norms import shrink_to_norm
+from tensorflow_lite_py.sparse import _rows
+
+Combiner = Literal["sum", "mean", "sqrtn"]
+
+
+def embedding_lookup(
+    table: ArrayLike,
+    ids: ArrayLike,
+    *,
+    padding_id: int | None = None,
+    max_norm: ArrayLike | None = None,
+) -> jax.Array:
+    """`table[ids]`, where a wrong id is loud: it raises if concrete, and reads NaN if traced.
+
+    Args:
+        table: `[rows, ...]`.
+        ids: integers of any shape.
+        padding_id: an id that reads zeros and gets no gradient. It may be out of range, like -1.
+        max_norm: rows with a larger L2 norm are scaled down to it. The table is not changed.
+
+    >>> tfl.embedding_lookup(jnp.array([[1.0], [2.0]]), [1, -1], padding_id=-1).tolist()
+    [[2.0], [0.0]]
+    """
+    table, ids, padding_id = _checked(table, ids, padding_id)
+    if max_norm is not None:
+        as_floats(table, "table")
+        check_not_negative(max_norm, "max_norm")
+        if jnp.ndim(max_norm) != 0:
+            raise ValueError(f"max_norm must be a scalar, got shape {jnp.shape(max_norm)}.")
+    return _lookup(table, ids, padding_id, max_norm)
+
+
+def embedding_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    combiner: Combiner = "sum",
+    padding_id: int | None = None,
+    segment_ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+) -> jax.Array:
+    """Looks up bags of ids and combines each bag into one row. An empty bag gives zeros.
+
+    With weights `w`, `"sum"` is `Σ w·row`, `"mean"` divides that by `Σ w`, and `"sqrtn"` divides
+    it by `√(Σ w²)`.
+
+    Args:
+        table: `[rows, ...]` floats.
+        ids: `[..., width]`, a bag along the last axis; or `[n]` with `segment_ids`.
+        weights: one for each id; 1 by default. They get gradients too.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        padding_id: an id that is left out of its bag.
+        segment_ids: `[n]`, the bag of each id, in any order.
+        num_segments: the number of bags. Needed when `segment_ids` is traced.
+
+    >>> table = jnp.array([[1.0], [2.0], [6.0]])
+    >>> tfl.embedding_bag(table, [[1, 2], [0, -1]], combiner="mean", padding_id=-1).tolist()
+    [[4.0], [1.0]]
+    """
+    table, ids, padding_id = _checked(as_floats(table, "table"), ids, padding_id)
+    if combiner not in ("sum", "mean", "sqrtn"):
+        raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
+    if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
+        raise ValueError(f"weights must have the shape of ids, {ids.shape}, got {weights.shape}.")
+    if segment_ids is not None:
+        segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)
+    elif num_segments is not None:
+        raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
+    elif ids.ndim == 0:
+        raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
+    return _bag(table, ids, weights, segment_ids, combiner, padding_id, num_segments)
+
+
+def _checked(
+    table: ArrayLike, ids: ArrayLike, padding_id: int | None
+) -> tuple[jax.Array, jax.Array, int | None]:
+    table = jnp.asarray(table)
+    if table.ndim == 0 or not 0 < len(table) <= _rows.MAX_HEIGHT:
+        raise ValueError(
+            f"table must have from 1 to {_rows.MAX_HEIGHT} rows, got shape {table.shape}."
+        )
+    if padding_id is not None:
+        try:
+            padding_id = operator.index(padding_id)
+        except TypeError:
+            raise TypeError(f"padding_id must be a static integer, got {padding_id!r}.") from None
+    checked_ids = as_ids(ids, "ids")
+    _rows.check_in_range(ids, "ids", len(table), padding_id)
+    return table, checked_ids, padding_id
+
+
+def _checked_segments(
+    segment_ids: ArrayLike, num_segments: int | None, ids: jax.Array
+) -> tuple[jax.Array, int]:
+    segments = as_ids(segment_ids, "segment_ids")
+    if ids.ndim != 1 or segments.shape != ids.shape:
+        raise ValueError(
+            "ids and segment_ids must be vectors of one length, "
+            f"got shapes {ids.shape} and {segments.shape}."
+        )
+    if num_segments is None:
+        if (host := concrete(segment_ids)) is None:
+            raise ValueError("segment_ids is traced, so pass num_segments: shapes must be static.")
+        num_segments = int(host.max()) + 1 if host.size else 0
+    check_not_negative(num_segments, "num_segments")
+    _rows.check_in_range(segment_ids, "segment_ids", num_segments)
+    return segments, operator.index(num_segments)
+
+
+def _is_padding(ids: jax.Array, padding_id: int) -> jax.Array:
+    limits = jnp.iinfo(ids.dtype)
+    if not limits.min <= padding_id <= limits.max:
+        return jnp.zeros_like(ids, bool)
+    return ids == jnp.array(padding_id, ids.dtype)
+
+
+def _read(table: jax.Array, ids: jax.Array, fill_value: Any = None) -> jax.Array:
+    return table.at[ids].get(mode="fill", fill_value=fill_value, wrap_negative_indices=False)
+
+
+@jax.custom_jvp
+def _read_unpadded(table: jax.Array, ids: jax.Array, padding: jax.Array) -> jax.Array:
+    rows = _read(table, jnp.where(padding, 0, ids))  # in range, or checkify would report padding
+    return jnp.where(_rows.per_row(padding, rows), jnp.zeros((), rows.dtype), rows)
+
+
+@_read_unpadded.defjvp
+def _read_unpadded_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Out of range here, so that padding is not a touched row: lazy optimizers would step on it.
+    table, ids, padding = primals
+    return _read_unpadded(*primals), _read(tangents[0], jnp.where(padding, len(table), ids), 0)
+
+
+@partial(jax.jit, static_argnames="padding_id")
+def _lookup(
+    table: jax.Array, ids: jax.Array, padding_id: int | None, max_norm: ArrayLike | None
+) -> jax.Array:
+    narrow_ids = _rows.saturate_ids(ids, len(table))
+    if padding_id is None:
+        rows = _read(table, narrow_ids)
+    else:
+        rows = _read_unpadded(table, narrow_ids, _is_padding(ids, padding_id))
+    if max_norm is None:
+        return rows
+    return shrink_to_norm(rows, max_norm, tuple(range(ids.ndim, rows.ndim)))
+
+
+@partial(jax.jit, static_argnames=("combiner", "padding_id", "num_segments"))
+def _bag(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    segment_ids: jax.Array | None,
+    combiner: Combiner,
+    padding_id: int | None,
+    num_segments: int | None,
+) -> jax.Array:
+    def sum_bags(x: jax.Array) -> jax.Array:
+        if segment_ids is None:
+            return x.sum(axis=ids.ndim - 1)
+        return jax.ops.segment_sum(x, segment_ids, num_segments)
+
+    rows = widen(_lookup(table, ids, padding_id, None))
+    shares = jnp.ones_like(ids, rows.dtype) if weights is None else weights.astype(rows.dtype)
+    if padding_id is not None:
+        shares = jnp.where(_is_padding(ids, padding_id), 0, shares)
+    sums = sum_bags(rows if weights is None else rows * _rows.per_row(shares, rows))
+    if combiner != "sum":
+        totals = _rows.per_row(sum_bags(shares if combiner == "mean" else shares * shares), sums)
+        divisors = jnp.where(totals == 0, 1, totals)
+        divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
+        sums = sums * jnp.where(totals == 0, 0, 1 / divisors)
+    return sums.astype(table.dtype)
