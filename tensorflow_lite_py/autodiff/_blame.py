@@ -1,0 +1,83 @@
+"""Finds the user's source line behind an equation, and what to do about it."""
+
+import linecache
+import os
+import re
+import sysconfig
+from typing import Any
+
+from tensorflow_lite_py.autodiff._forms import Site
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+_LAZY = "take gradients with tfl.grad, and wrap the optimizer in tfl.optimizers.lazy"
+
+
+def blame(site: Site) -> tuple[str, str]:
+    """Where the dense work comes from, and the remedy."""
+    if not site.equations:
+        return (
+            "the step's result, which holds a whole gradient or update",
+            "apply it inside the step, or take it with tfl.grad to get an IndexedSlices.",
+        )
+    frames, primitive = _frames(site), site.equations[-1].primitive.name
+    transform = _optax_transform(frames)
+    source = f"optax's {transform} ({primitive})" if transform else primitive
+    if frame := next(filter(_is_users, frames), None):
+        code = linecache.getline(frame.file_name, frame.line_num).strip()
+        source += f" at {frame.file_name}:{frame.line_num}" + (f": {code}" if code else "")
+    return source, _remedy(frames, primitive, transform)
+
+
+def is_our_own_read(site: Site) -> bool:
+    """Whether a lookup is an optimizer of this library reading its state."""
+    return any(eqn.params.get("name") == "take_rows" for eqn in site.equations)
+
+
+def _remedy(frames: list[Any], primitive: str, transform: str | None) -> str:
+    if any(frame.file_name == f"{_PACKAGE}optimizers{os.sep}_lazy.py" for frame in frames):
+        return "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
+    if transform and "decay" in transform:
+        return f"weight decay moves every row. Mask it off this table, or {_LAZY}."
+    if transform:
+        return f"this transform works on every row at every step. Use sgd or adagrad, or {_LAZY}."
+    if primitive in ("dot_general", "transpose"):
+        return (
+            "a matrix product reads every row, as a tied output layer does. Score a sample of "
+            "looked-up rows instead, or untie the layer."
+        )
+    if primitive == "scan":
+        return "the loop's carry may only have rows added to it. Scale or use it after the loop."
+    return "this reads or changes every row. Apply it to the looked-up rows, not to the table."
+
+
+def _frames(site: Site) -> list[Any]:
+    """Innermost first. A jitted helper's traceback is from its first call, maybe elsewhere, so it
+    counts only if the helper is not a library's."""
+    frames: list[Any] = []
+    for depth, eqn in enumerate(site.equations):
+        own = list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []
+        if depth and site.equations[depth - 1].primitive.name == "jit":
+            boundary = next(
+                (i for i, f in enumerate(own) if "trace_to_jaxpr" in f.function_name), None
+            )
+            own = own[:boundary]
+        frames = own + frames
+    return frames
+
+
+def _is_users(frame: Any) -> bool:
+    name = frame.file_name
+    return not (_LIBRARIES.search(name) or name.startswith((_PACKAGE, _STANDARD_LIBRARY)))
+
+
+def _optax_transform(frames: list[Any]) -> str | None:
+    for frame in frames:
+        if _is_users(frame):
+            break
+        factory, *inner = frame.function_name.split(".<locals>.")
+        if f"{os.sep}optax{os.sep}" in frame.file_name and inner and "update" in inner[0]:
+            return factory
+    return None

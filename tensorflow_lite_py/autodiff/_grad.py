@@ -1,0 +1,157 @@
+"""`jax.grad`, with row-sparse gradients for arrays that are only looked up."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._jaxprs import opened, trace
+from tensorflow_lite_py.autodiff._rewrite import rewrite
+from tensorflow_lite_py.sparse._indexed_slices import from_rows, is_sparse, with_values
+from tensorflow_lite_py.sparse._rows import ordered_after
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    sparse: PyTree = "auto",
+) -> Callable[..., Any]:
+    """`jax.grad`, except that an array read only through row lookups gets an `IndexedSlices`.
+
+    Args:
+        fun, argnums, has_aux: as in `jax.grad`.
+        sparse: `"auto"`, or a pytree prefix of the gradient whose leaves are `"auto"`, `False`
+            (always dense) or `True` (an `IndexedSlices`, or an error).
+
+    >>> gradient = tfl.grad(lambda table: table[jnp.array([2, 0])].sum())(jnp.ones((1000, 4)))
+    >>> gradient.indices.tolist(), gradient.values.shape
+    ([2, 0], (2, 4))
+    """
+    both = value_and_grad(fun, argnums, has_aux, sparse=sparse)
+
+    @functools.wraps(fun, updated=())
+    def gradient_function(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient_function
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    sparse: PyTree = "auto",
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad`, with the gradients and the arguments of `grad`."""
+    if not callable(fun):
+        raise TypeError(f"fun must be callable, got {fun!r}.")
+    for choice in [None] if sparse is None else jax.tree.leaves(sparse):
+        if not (isinstance(choice, bool) or (isinstance(choice, str) and choice == "auto")):
+            raise ValueError(f"sparse must hold True, False or 'auto', got {choice!r}.")
+    single = not isinstance(argnums, Sequence)
+    numbers = [
+        operator.index(number) for number in jax.tree.leaves(argnums if single else list(argnums))
+    ]
+
+    @functools.wraps(fun, updated=())
+    def value_and_gradient_function(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = _positions(numbers, len(args))
+
+        def of_inputs(inputs: Any) -> Any:
+            replaced = dict(zip(positions, [inputs] if single else inputs, strict=True))
+            return fun(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+        inputs = args[positions[0]] if single else tuple(args[i] for i in positions)
+        _check_inputs(inputs)
+        loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)
+        _check_loss(loss)
+        gradients = _pull_back(pullback, loss, inputs, sparse)
+        return ((loss, *aux) if has_aux else loss), gradients
+
+    return value_and_gradient_function
+
+
+def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -> PyTree:
+    with_paths, structure = jax.tree.flatten_with_path(inputs)
+    try:
+        choices = jax.tree.leaves(jax.tree.broadcast(sparse, inputs))
+    except ValueError as error:
+        raise ValueError(f"sparse must be a pytree prefix of the gradient: {error}") from None
+    one = jnp.ones_like(loss)
+    try:
+        traced = trace(lambda pullback, one: jax.tree.leaves(pullback(one)), pullback, one)
+    except _NEEDS_VALUES:  # a custom backward rule that branches on values can only be run
+        gradients, unused = jax.tree.leaves(pullback(one)), [False] * len(choices)
+    else:
+        allowed = [choice is not False for choice in choices]
+        gradients = rewrite(traced.jaxpr, traced.inputs, Goal.LOOKUPS, allowed)
+        unused = _constant_outputs(traced.jaxpr)
+
+    for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
+        if is_sparse(gradient):
+            # The loss follows every lookup, so a later in-place update will too.
+            gradients[index] = with_values(gradient, ordered_after(gradient.values, [loss]))
+        elif choices[index] is not True:
+            gradients[index] = jnp.asarray(gradient)
+        elif unused[index] and jnp.ndim(gradient) and len(gradient):
+            gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
+        else:
+            raise ValueError(
+                f"sparse=True, but the input{jax.tree_util.keystr(path)} of shape "
+                f"{jnp.shape(gradient)} is not read only through row lookups. tfl.explain shows "
+                "the line that reads it whole; pass 'auto' to allow a dense gradient."
+            )
+    return structure.unflatten(gradients)
+
+
+def _constant_outputs(jaxpr: Any) -> list[bool]:
+    """Which gradients do not depend on the cotangent, the last input. Being linear, they are 0."""
+    jaxpr = opened(jaxpr)[0]
+    dependent = {id(jaxpr.invars[-1])}
+    for eqn in jaxpr.eqns:
+        if any(id(var) in dependent for var in eqn.invars):
+            dependent.update(map(id, eqn.outvars))
+    return [id(var) not in dependent for var in jaxpr.outvars]
+
+
+def _positions(numbers: Sequence[int], count: int) -> list[int]:
+    if not all(-count <= number < count for number in numbers):
+        raise TypeError(f"argnums is {numbers}, but only {count} positional arguments were passed.")
+    positions = [number % count for number in numbers]
+    if len(set(positions)) != len(positions):
+        raise ValueError(f"argnums must not name an argument twice, got {numbers}.")
+    return positions
+
+
+def _check_inputs(inputs: PyTree) -> None:
+    for path, leaf in jax.tree.leaves_with_path(inputs, is_leaf=is_sparse):
+        dtype = "an IndexedSlices" if is_sparse(leaf) else jax.typeof(leaf).dtype
+        if is_sparse(leaf) or not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"Gradients need float arrays, but the input{jax.tree_util.keystr(path)} is "
+                f"{dtype}. Convert it, or pass it in an argument that argnums does not name."
+            )
+
+
+def _check_loss(loss: Any) -> None:
+    aval = jax.typeof(loss) if jax.tree.structure(loss) == jax.tree.structure(0) else None
+    if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
+        raise TypeError(
+            f"fun must return a real scalar, got {aval or type(loss).__name__}. Sum or average "
+            "the loss, and pass has_aux=True to return more beside it."
+        )

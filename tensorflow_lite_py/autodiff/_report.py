@@ -1,0 +1,45 @@
+"""The result of `explain`, and how it prints."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TableReport:
+    path: str
+    rows_touched: int  # at most: duplicates are not known before run time
+    rows: int
+    sparse: bool
+    small: bool = False  # left dense because that is cheaper
+    source: str | None = None
+    remedy: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    tables: tuple[TableReport, ...]
+    copied: tuple[str, ...]  # arguments whose rows are written, but that are not donated
+
+    def __repr__(self) -> str:
+        if not self.tables:
+            return "The step looks up no rows of its arguments, so row_sparse changes nothing."
+        cells = [("table", "rows touched", "cost")] + [
+            (table.path, f"{table.rows_touched:,} of {table.rows:,}", _cost(table))
+            for table in self.tables
+        ]
+        left, middle = (max(len(row[column]) for row in cells) for column in (0, 1))
+        lines = [f"{path:<{left}}  {rows:<{middle}}  {cost}" for path, rows, cost in cells]
+        for table in self.tables:
+            if table.source:
+                lines += ["", f"{table.path} is dense because of", f"  {table.source}"]
+                lines += [f"  Remedy: {table.remedy}"]
+        if self.copied:
+            lines += ["", "Warning: not donated, so copied whole on every step:"]
+            lines += [f"  {path}" for path in self.copied]
+            lines += ["  Remedy: name these arguments in jax.jit's donate_argnums."]
+        return "\n".join(lines)
+
+
+def _cost(table: TableReport) -> str:
+    if table.small:
+        return "dense (so small that this is cheaper)"
+    return "sparse" if table.sparse else "dense"

@@ -1,0 +1,107 @@
+"""Runs the pass on a jaxpr, from arrays and `IndexedSlices` to arrays and `IndexedSlices`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from tensorflow_lite_py.autodiff import _arithmetic, _control_flow, _ledger, _lookups
+from tensorflow_lite_py.autodiff._forms import Part, Rows, Slots, Value
+from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter
+from tensorflow_lite_py.autodiff._jaxprs import nested_equations, opened
+from tensorflow_lite_py.autodiff._scope import joined_parts
+from tensorflow_lite_py.sparse._indexed_slices import (
+    from_rows,
+    is_merged,
+    is_sparse,
+    mark_merged,
+    usable_ids,
+    with_values,
+)
+from tensorflow_lite_py.sparse._rows import take_rows, zero_padding
+
+# The rules that decide a gradient's type. Programs rely on that type, so new rules go in `_RULES`.
+_LOOKUP_RULES = _arithmetic.LOOKUP_RULES | _lookups.LOOKUP_RULES | _control_flow.LOOKUP_RULES
+_RULES = _arithmetic.RULES | _lookups.RULES | _control_flow.RULES
+
+
+def interpreter_for(
+    jaxpr: Any, arguments: Sequence[Any], goal: Goal, ledger: list[_ledger.Entry] | None = None
+) -> Interpreter:
+    rules = _LOOKUP_RULES if goal is Goal.LOOKUPS else _RULES
+    equations = (eqn for eqn in nested_equations(jaxpr) if eqn.primitive.name in rules)
+    heights = {access.table.shape[0] for eqn in equations if (access := _lookups.row_access(eqn))}
+    heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
+    return Interpreter(rules, frozenset(heights), goal, ledger)
+
+
+def rewrite(
+    jaxpr: Any, arguments: Sequence[Any], goal: Goal, may_be_sparse: Sequence[bool] | None = None
+) -> list[Any]:
+    """Evaluates `jaxpr`. An output marked in `may_be_sparse` is an `IndexedSlices` if it can be."""
+    interpreter = interpreter_for(jaxpr, arguments, goal)
+    if not interpreter.heights:
+        return core.jaxpr_as_fun(jaxpr)(*arguments)
+    inner, constants = opened(jaxpr)
+    may_be_sparse = may_be_sparse or [False] * len(inner.outvars)
+    inlines_custom_rule = goal is not Goal.LOOKUPS and any(
+        eqn.primitive.name in _control_flow.CUSTOM_CALLS
+        and interpreter.involves_tables(eqn.params["call_jaxpr"])
+        for eqn in nested_equations(jaxpr)
+    )
+    merged_in = [is_sparse(x) and is_merged(x) for x in arguments]
+    merged_out = [False] * len(may_be_sparse)  # a flag that pytrees do not carry
+
+    def evaluate(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        fresh = interpreter.child()
+        values = list(map(_as_form, arguments, inner.invars, merged_in))
+        results = fresh.run(inner, values, constants=constants)
+        outputs = _as_outputs(fresh, results, may_be_sparse)
+        merged_out[:] = [is_sparse(x) and is_merged(x) for x in outputs]
+        return outputs
+
+    if not inlines_custom_rule:
+        return evaluate(constants, arguments)
+
+    # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
+    # rewritten program gets the derivative of the original one.
+    def original(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        dense = [x.to_dense() if is_sparse(x) else x for x in arguments]
+        outputs = list(jax.core.eval_jaxpr(inner, constants, *dense))
+        if any(may_be_sparse):
+            patterns = evaluate(*jax.lax.stop_gradient((constants, arguments)))
+            outputs = list(map(_restricted, outputs, patterns))
+        return outputs
+
+    differentiable = jax.custom_jvp(evaluate)
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
+    outputs = differentiable(list(constants), list(arguments))
+    return [mark_merged(x) if merged else x for x, merged in zip(outputs, merged_out, strict=True)]
+
+
+def _as_form(argument: Any, var: Any, merged: bool) -> Value:
+    if not is_sparse(argument):
+        return argument
+    return Rows(var.aval, (Part(Slots(usable_ids(argument), merged), argument.values),))
+
+
+def _as_outputs(
+    interpreter: Interpreter, results: Sequence[Value], may_be_sparse: Sequence[bool]
+) -> list[Any]:
+    outputs = list(results)
+    for index, (value, allowed) in enumerate(zip(results, may_be_sparse, strict=True)):
+        parts = interpreter.parts(value) if allowed else None
+        if parts or (parts is not None and interpreter.goal is Goal.SPARSITY):
+            outputs[index] = from_rows(*joined_parts(parts, value.aval), value.aval.shape)
+            if len(parts) == 1 and parts[0].slots.merged:
+                mark_merged(outputs[index])
+    return interpreter.scope.all_whole(outputs, interpreter.site)
+
+
+def _restricted(dense: jax.Array, pattern: Any) -> Any:
+    """`dense` in the slots of `pattern`, if that is an `IndexedSlices`."""
+    if not is_sparse(pattern):
+        return dense
+    ids = (merged := pattern.coalesce()).indices
+    return with_values(merged, zero_padding(ids, take_rows(dense, ids), len(dense)))

@@ -1,0 +1,59 @@
+"""Runs the pass on a whole, unchanged training step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+from tensorflow_lite_py.autodiff._explain import explain_traced
+from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._jaxprs import trace
+from tensorflow_lite_py.autodiff._rewrite import rewrite
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def row_sparse(step: Step, *, strict: bool = False) -> Step:
+    """The same function with the same results, at a cost that follows the rows it touches.
+
+    Wrap a step written with `jax.grad` and stock optax, then jit it and donate the parameters and
+    the optimizer state: `jax.jit(tfl.row_sparse(step), donate_argnums=(0, 1))`.
+
+    What cannot stay sparse runs dense. With `strict=True` that raises a `ValueError` that holds
+    the text of `explain`; a table that is dense only because it is small does not.
+
+    >>> def step(table, ids):
+    ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
+    >>> jax.jit(tfl.row_sparse(step, strict=True))(jnp.ones(8), jnp.array([1, 1]))[:3].tolist()
+    [1.0, 0.0, 1.0]
+    """
+    if not callable(step):
+        raise TypeError(f"step must be callable, got {step!r}.")
+
+    @functools.wraps(step, updated=())
+    def sparse_step(*args: Any, **kwargs: Any) -> Any:
+        traced = trace(functools.partial(_call_unchanging, step), args, kwargs)
+        if strict:
+            report = explain_traced(step, traced, args, kwargs)
+            if any(not (table.sparse or table.small) for table in report.tables):
+                raise ValueError(f"This step does not stay row-sparse.\n\n{report}")
+        return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, Goal.SPEED))
+
+    sparse_step._is_row_sparse = True  # type: ignore[attr-defined]
+    return cast(Step, sparse_step)
+
+
+def _call_unchanging(step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The step sees copies of its arguments, so a change to one would be lost without a word."""
+    before = jax.tree.leaves((args, kwargs))
+    result = step(*args, **kwargs)
+    returned = set(map(id, jax.tree.leaves(result))) | set(map(id, before))
+    for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
+        if isinstance(leaf, jax.Array) and id(leaf) not in returned:
+            raise ValueError(
+                f"The step changed its argument {jax.tree_util.keystr(path[1:])} in place and did "
+                "not return it. row_sparse needs a pure step: return the new values. With Flax "
+                "NNX, pass state from nnx.split, and call nnx.merge inside the step."
+            )
+    return result
