@@ -1,0 +1,72 @@
+"""Lets stock optax transforms take row-sparse gradients."""
+
+from typing import Any
+
+import jax
+import optax
+
+from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._jaxprs import trace
+from tensorflow_lite_py.autodiff._rewrite import rewrite
+from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse
+
+
+def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`inner`, for gradients that may hold `IndexedSlices`. Results and state are `inner`'s own.
+
+    An update stays an `IndexedSlices`, and costs only its rows, wherever the arithmetic allows:
+    scaling, schedules, clipping, SGD and Adagrad do. Momentum and weight decay move every row, so
+    they give a dense update; see `lazy` for those.
+
+    >>> tx = tfl.optimizers.sparse(optax.chain(optax.clip(1.0), optax.sgd(0.5)))
+    >>> gradient = tfl.IndexedSlices(jnp.array([0.75, 0.75]), jnp.array([2, 2]), (4,))
+    >>> updates, _ = tx.update(gradient, tx.init(jnp.zeros(4)))
+    >>> type(updates).__name__, updates.to_dense().tolist()
+    ('IndexedSlices', [0.0, 0.0, -0.5, 0.0])
+    """
+    inner = as_transform(inner)
+
+    def update_fn(
+        updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PyTree]:
+        leaves, structure = jax.tree.flatten(
+            (updates, state, params, extra_args), is_leaf=is_sparse
+        )
+        leaves = [x.to_dense() if is_sparse(x) and is_batched(x) else x for x in leaves]
+        sparse_at = {
+            (path, leaf.shape)
+            for path, leaf in jax.tree.leaves_with_path(updates, is_leaf=is_sparse)
+            if is_sparse(leaf)
+        }
+        may_be_sparse: list[bool] = []
+
+        def dense_update(updates: PyTree, state: PyTree, params: PyTree, extra_args: Any) -> Any:
+            updates, state = inner.update(updates, state, params, **extra_args)
+            for path, leaf in jax.tree.leaves_with_path(updates):
+                if is_array(leaf):
+                    may_be_sparse.append((path, leaf.shape) in sparse_at)
+            may_be_sparse.extend(False for leaf in jax.tree.leaves(state) if is_array(leaf))
+            return updates, state
+
+        if not any(map(is_sparse, leaves)):
+            return dense_update(*structure.unflatten(leaves))
+        traced = trace(dense_update, *structure.unflatten(map(_as_if_dense, leaves)))
+        arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
+        return traced.rebuild(rewrite(traced.jaxpr, arguments, Goal.SPARSITY, may_be_sparse))
+
+    return optax.GradientTransformationExtraArgs(inner.init, update_fn)
+
+
+def as_transform(inner: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(f"inner must be an optax transform, like optax.adam(1e-3); got {inner!r}.")
+    if isinstance(inner, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(inner.init, inner.update)
+    return optax.with_extra_args_support(inner)
+
+
+def _as_if_dense(leaf: Any) -> Any:
+    if not is_sparse(leaf):
+        return leaf
+    return jax.eval_shape(leaf.to_dense)
