@@ -1,0 +1,10 @@
+"""Precision and recall over sets of ids, as functional metric states."""
+
+from tensorflow_lite_py.metrics._grouped import (
+    GroupedPrecision,
+    GroupedRecall,
+    PrecisionAtK,
+    RecallAtK,
+)
+
+__all__ = ["GroupedPrecision", "GroupedRecall", "PrecisionAtK", "RecallAtK"]

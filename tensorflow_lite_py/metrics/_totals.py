@@ -1,0 +1,60 @@
+"""Running sums that neither overflow nor stall without x64, and that `psum` merges."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+_LIMBS, _LIMB_BITS = 4, 16
+_LIMB_MASK = 2**_LIMB_BITS - 1
+
+
+class Totals(NamedTuple):
+    """Two sums: the hits, and all that was counted. Users store this, so its layout is fixed."""
+
+    limbs: jax.Array  # int32[2, 4]: unweighted counts in base 2**16, with room to add 2**14 states
+    weighted: jax.Array  # float32[2, 2]: weighted sums, each a leading part and its remainder
+
+
+def empty() -> Totals:
+    return Totals(jnp.zeros((2, _LIMBS), jnp.int32), jnp.zeros((2, 2), jnp.float32))
+
+
+def of_counts(counts: jax.Array) -> Totals:
+    limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
+    return empty()._replace(limbs=_carried(limbs))
+
+
+def of_weighted(sums: jax.Array) -> Totals:
+    leading = sums.astype(jnp.float32)
+    remainder = (sums - leading).astype(jnp.float32)  # zero, unless x64 is on
+    return empty()._replace(weighted=jnp.stack([leading, remainder], axis=1))
+
+
+@jax.jit
+def add(a: Totals, b: Totals) -> Totals:
+    leading, error = _two_sum(a.weighted[:, 0], b.weighted[:, 0])
+    weighted = _two_sum(leading, error + a.weighted[:, 1] + b.weighted[:, 1])
+    return Totals(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
+
+
+@jax.jit
+def ratio(totals: Totals) -> jax.Array:
+    """Hits over all that was counted, or 0 if nothing was."""
+    dtype = jnp.result_type(float)
+    place_values = jnp.array([2.0 ** (_LIMB_BITS * place) for place in range(_LIMBS)], dtype)
+    hits, counted = (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)
+    return jnp.where(counted == 0, 0, hits / jnp.where(counted == 0, 1, counted))
+
+
+def _carried(limbs: jax.Array) -> jax.Array:
+    """Moves each limb's excess up one place, which leaves every limb below 2**17."""
+    excess = jnp.pad(limbs[:, :-1] >> _LIMB_BITS, [(0, 0), (1, 0)])
+    return jnp.concatenate([limbs[:, :-1] & _LIMB_MASK, limbs[:, -1:]], axis=1) + excess
+
+
+def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Knuth's: the rounded sum, and exactly what the rounding lost."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
