@@ -1,6 +1,6 @@
 """Row-sparse gradients and TensorFlow's other training pieces, for JAX."""
 
-from tensorflow_lite_py import metrics, optimizers
+from tensorflow_lite_py import distribute, metrics, optimizers
 from tensorflow_lite_py.autodiff._explain import explain
 from tensorflow_lite_py.autodiff._grad import grad, value_and_grad
 from tensorflow_lite_py.autodiff._row_sparse import row_sparse
@@ -23,6 +23,7 @@ __all__ = [
     "clip_by_norm",
     "clip_by_value",
     "clip_by_value_gradient",
+    "distribute",
     "embedding_bag",
     "embedding_lookup",
     "explain",

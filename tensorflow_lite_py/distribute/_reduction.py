@@ -1,0 +1,75 @@
+"""How the replicas' values combine."""
+
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tensorflow_lite_py._arrays import PyTree, summing_dtype
+from tensorflow_lite_py.sparse._indexed_slices import (
+    IndexedSlices,
+    from_rows,
+    is_batched,
+    is_sparse,
+)
+from tensorflow_lite_py.sparse._rows import gather_across
+
+
+class Reduction(enum.Enum):
+    """`FIRST` takes replica 0's value."""
+
+    SUM = "sum"
+    MEAN = "mean"
+    FIRST = "first"
+
+
+def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTree:
+    """Combines each leaf over a mapped axis, and gives every replica the result.
+
+    An `IndexedSlices` exchanges only its rows. Under `shard_map`, the gradient of a replicated
+    input is already summed over the replicas, so reducing it again would count it twice.
+
+    >>> reduce = lambda x: tfl.distribute.all_reduce(x, tfl.distribute.Reduction.MEAN, "replicas")
+    >>> jax.vmap(reduce, axis_name="replicas")(jnp.array([1.0, 3.0])).tolist()
+    [2.0, 2.0]
+    """
+    if not isinstance(reduction, Reduction):
+        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
+
+    def reduce_leaf(path: Any, leaf: Any) -> Any:
+        leaf = leaf if is_sparse(leaf) else jnp.asarray(leaf)
+        if reduction is Reduction.MEAN and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise TypeError(
+                f"The mean of tree{jax.tree_util.keystr(path)} would not be {leaf.dtype}. "
+                "Cast it to a float, or use Reduction.SUM."
+            )
+        if not is_sparse(leaf):
+            return _reduce_dense(leaf, reduction, axis_name)
+        if is_batched(leaf):
+            return jax.vmap(lambda one: reduce_leaf(path, one))(leaf)
+        return _reduce_rows(leaf, reduction, axis_name)
+
+    return jax.tree.map_with_path(reduce_leaf, tree, is_leaf=is_sparse)
+
+
+def _reduce_dense(x: jax.Array, reduction: Reduction, axis_name: Hashable) -> jax.Array:
+    if reduction is Reduction.FIRST:
+        x = jnp.where(lax.axis_index(axis_name) == 0, x, jnp.zeros((), x.dtype))
+    total = lax.psum(x.astype(summing_dtype(x.dtype)), axis_name)
+    if reduction is Reduction.MEAN:
+        total = total / lax.axis_size(axis_name)
+    counts_flags = x.dtype == bool and reduction is Reduction.SUM
+    return total if counts_flags else total.astype(x.dtype)
+
+
+def _reduce_rows(x: IndexedSlices, reduction: Reduction, axis_name: Hashable) -> IndexedSlices:
+    if reduction is Reduction.FIRST:
+        ids, values = (_reduce_dense(part, reduction, axis_name) for part in (x.indices, x.values))
+    else:
+        ids, values = gather_across(x.indices, x.values, axis_name)
+    if reduction is Reduction.MEAN:
+        values = values / lax.axis_size(axis_name)
+    return from_rows(ids, values, x.dense_shape)
