@@ -1,0 +1,266 @@
+"""Fractional pooling (Graham, "Fractional Max-Pooling", arXiv 1412.6071): the public functions."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from tensorflow_lite_py._arrays import concrete
+from tensorflow_lite_py.ops import _pooling_kernels as kernels
+from tensorflow_lite_py.ops._pooling_boundaries import drawn_boundaries, seeded_boundaries
+from tensorflow_lite_py.ops._pooling_cells import Cuts, Grid
+
+Kernel = Callable[[jax.Array, Grid], jax.Array]
+
+_SPATIAL_AXES = {"NHWC": (1, 2), "NCHW": (2, 3)}
+
+
+class FractionalPool(NamedTuple):
+    """The pooled images, and the int32 boundaries of their cells from 0 to the axis's length."""
+
+    output: jax.Array
+    row_pooling_sequence: jax.Array
+    col_pooling_sequence: jax.Array
+
+
+def fractional_avg_pool(
+    x: ArrayLike,
+    pooling_ratio: float | Sequence[float],
+    *,
+    key: jax.Array | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    deterministic: bool = False,
+    seed: int = 0,
+    seed2: int = 0,
+    data_format: str = "NHWC",
+) -> FractionalPool:
+    """Shrinks images by a ratio that need not be whole, averaging over randomly sized cells.
+
+    An axis of `n` elements is cut into `m = floor(n / ratio)` cells, each `n // m` wide or one
+    more. All images and channels share the cuts. Integer means are rounded toward zero.
+
+    >>> x = jnp.ones((8, 28, 28, 3))
+    >>> fractional_avg_pool(x, 1.44, key=jax.random.key(0)).output.shape
+    (8, 19, 19, 3)
+
+    Args:
+        x: Floats or integers of rank 4.
+        pooling_ratio: One number, `(rows, cols)`, or four numbers in the order of `data_format`
+            with 1 for the batch and the channels. Each lies between 1 and its axis's length.
+        key: A JAX random key to draw the cuts from. Give this or `deterministic=True`.
+        pseudo_random: Space the wide cells evenly from a random offset, instead of shuffling them.
+        overlapping: Let each cell also hold the first row and column of the next.
+        deterministic: Use the cuts that TensorFlow's raw op makes from `seed` and `seed2`.
+        seed: The first seed; needs `deterministic=True`.
+        seed2: The second seed; needs `deterministic=True`.
+        data_format: `"NHWC"` or `"NCHW"`.
+
+    Returns:
+        The named tuple `(output, row_pooling_sequence, col_pooling_sequence)`.
+    """
+    seeds = _seeds(key, deterministic, seed, seed2)
+    return _pool(
+        kernels.average, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
+    )
+
+
+def fractional_max_pool(
+    x: ArrayLike,
+    pooling_ratio: float | Sequence[float],
+    *,
+    key: jax.Array | None = None,
+    pseudo_random: bool = False,
+    overlapping: bool = False,
+    deterministic: bool = False,
+    seed: int = 0,
+    seed2: int = 0,
+    data_format: str = "NHWC",
+) -> FractionalPool:
+    """Shrinks images by a ratio that need not be whole, taking maxima of randomly sized cells.
+
+    The arguments, the cells and the result are those of `fractional_avg_pool`. A cell's gradient
+    goes to its first maximum in row-major order, and NaN counts as the largest value.
+
+    >>> x = jnp.arange(5).reshape(1, 1, 5, 1)
+    >>> pooled = fractional_max_pool(x, (1, 1.5), deterministic=True, seed=1, seed2=2)
+    >>> pooled.col_pooling_sequence.tolist(), pooled.output.ravel().tolist()
+    ([0, 1, 3, 5], [0, 2, 4])
+    """
+    seeds = _seeds(key, deterministic, seed, seed2)
+    return _pool(
+        kernels.maximum, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
+    )
+
+
+def _pool(
+    kernel: Kernel,
+    x: ArrayLike,
+    pooling_ratio: float | Sequence[float],
+    key: jax.Array | None,
+    seeds: tuple[int, int] | None,
+    pseudo_random: bool,
+    overlapping: bool,
+    data_format: str,
+) -> FractionalPool:
+    if not isinstance(data_format, str) or data_format not in _SPATIAL_AXES:
+        raise ValueError(f'data_format must be "NHWC" or "NCHW", got {data_format!r}.')
+    pseudo_random = _as_flag(pseudo_random, "pseudo_random")
+    overlapping = _as_flag(overlapping, "overlapping")
+    images = _as_images(x, data_format)
+    axes = _SPATIAL_AXES[data_format]
+    lengths = tuple(images.shape[axis] for axis in axes)
+    counts = _cell_counts(pooling_ratio, lengths, data_format)
+    if seeds is None:
+        return _pool_drawn(kernel, images, key, axes, overlapping, counts, pseudo_random)
+    boundaries = seeded_boundaries(*seeds, lengths, counts, pseudo_random)
+    return _pool_at(kernel, images, boundaries, axes, overlapping)
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "axes", "overlapping"))
+def _pool_at(
+    kernel: Kernel,
+    x: jax.Array,
+    boundaries: Sequence[jax.Array],
+    axes: tuple[int, int],
+    overlapping: bool,
+) -> FractionalPool:
+    rows, cols = (
+        Cuts(cuts, x.shape[axis], overlapping) for cuts, axis in zip(boundaries, axes, strict=True)
+    )
+    output = kernel(jnp.moveaxis(x, axes, (1, 2)), Grid(rows, cols))
+    return FractionalPool(jnp.moveaxis(output, (1, 2), axes), *boundaries)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("kernel", "axes", "overlapping", "counts", "pseudo_random")
+)
+def _pool_drawn(
+    kernel: Kernel,
+    x: jax.Array,
+    key: jax.Array,
+    axes: tuple[int, int],
+    overlapping: bool,
+    counts: tuple[int, ...],
+    pseudo_random: bool,
+) -> FractionalPool:
+    lengths = tuple(x.shape[axis] for axis in axes)
+    boundaries = drawn_boundaries(key, lengths, counts, pseudo_random)
+    return _pool_at(kernel, x, boundaries, axes, overlapping)
+
+
+def _as_images(x: ArrayLike, data_format: str) -> jax.Array:
+    images = x if isinstance(x, jax.Array) else jnp.asarray(x)
+    if not any(jnp.issubdtype(images.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(
+            f"x must hold real floats or integers, got {images.dtype}. "
+            "Cast it with .astype(jnp.float32)."
+        )
+    if images.ndim != 4:
+        raise ValueError(
+            f"x must have rank 4 ({data_format}), got shape {images.shape}. "
+            "Give it a batch axis and a channel axis, of length 1 if need be."
+        )
+    narrowed = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype != images.dtype
+    if narrowed and (lost := np.asarray(x)[x != np.asarray(x, images.dtype)]).size:
+        raise ValueError(
+            f"x holds {lost[0]}, which does not fit {images.dtype}. Turn on jax_enable_x64."
+        )
+    return images
+
+
+def _cell_counts(
+    pooling_ratio: float | Sequence[float], lengths: tuple[int, ...], data_format: str
+) -> tuple[int, ...]:
+    given = concrete(pooling_ratio)
+    if given is None:
+        raise TypeError(
+            "pooling_ratio sets the output's shape, so it cannot be traced. "
+            "Close over it, or list it in jit's static_argnames."
+        )
+    if not (given.dtype.kind in "iu" or jnp.issubdtype(given.dtype, jnp.floating)):
+        raise TypeError(f"pooling_ratio must hold real numbers, got {pooling_ratio!r}.")
+    if given.shape not in [(), (1,), (2,), (4,)]:
+        raise ValueError(
+            f"pooling_ratio must be one number, (rows, cols) or four numbers, got {pooling_ratio}."
+        )
+    # TensorFlow divides in float32, and sizes depend on it: 18 / 1.2 gives 14 cells, not 15.
+    ratios = given.astype(np.float32).ravel().tolist()
+    if len(ratios) == 4:
+        if ratios[0] != 1 or ratios[data_format.index("C")] != 1:
+            raise ValueError(
+                f"pooling_ratio must be 1 for the batch and the channels of {data_format}, "
+                f"got {pooling_ratio}. Pass (rows, cols) alone."
+            )
+        ratios = [ratios[axis] for axis in _SPATIAL_AXES[data_format]]
+    counts = []
+    for name, length, ratio in zip(
+        ("height", "width"), lengths, (ratios[0], ratios[-1]), strict=True
+    ):
+        if length == 0:
+            raise ValueError(f"x has a {name} of 0. Only its batch and channel axes may be empty.")
+        if not 1 <= ratio <= np.float32(length):
+            raise ValueError(
+                f"pooling_ratio must be between 1 and x's {name}, {length}, got {pooling_ratio}."
+            )
+        counts.append(min(int(np.float32(length) / np.float32(ratio)), length))
+    return tuple(counts)
+
+
+def _seeds(
+    key: jax.Array | None, deterministic: bool, seed: int, seed2: int
+) -> tuple[int, int] | None:
+    """The seeds to cut by, or None where `key` decides."""
+    seeds = _as_seed(seed, "seed"), _as_seed(seed2, "seed2")
+    deterministic = _as_flag(deterministic, "deterministic")
+    if any(seeds) and not deterministic:
+        raise ValueError(
+            f"seed={seed} and seed2={seed2} need deterministic=True. "
+            "Set it, or drop the seeds and pass a key."
+        )
+    if deterministic == (key is not None):
+        raise ValueError(
+            f"Got {'both key and' if deterministic else 'neither key nor'} deterministic=True. "
+            "Pass key=jax.random.key(...) to draw regions from that key, or deterministic=True "
+            "for the fixed regions that TensorFlow makes from seed and seed2."
+        )
+    if deterministic:
+        return seeds
+    _check_key(key)
+    return None
+
+
+def _check_key(key: object) -> None:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key must be a JAX random key, got {key!r}. Pass jax.random.key(...).")
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not typed and (key.dtype != np.uint32 or key.ndim == 0):
+        raise TypeError(
+            f"key must be a JAX random key, got an array of {key.dtype}. Pass jax.random.key(...)."
+        )
+    if key.ndim != (0 if typed else 1):
+        raise ValueError(
+            f"key must be a single key, got shape {key.shape}. "
+            "To give each image its own regions, use jax.vmap over the keys."
+        )
+
+
+def _as_seed(value: int, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be an integer that is not traced, got {value!r}. "
+            "For regions that change under jit, pass a key."
+        ) from None
+
+
+def _as_flag(value: bool, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, and not traced, got {value!r}.")
+    return bool(value)
