@@ -29,6 +29,7 @@ from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter, Rule
 from tensorflow_lite_py.autodiff._jaxprs import Equation, bind
 from tensorflow_lite_py.autodiff._scope import Selection, joined_parts
 from tensorflow_lite_py.sparse._rows import gather_across, per_row, zero_padding
+from tensorflow_lite_py.sparse._sharding import on_mesh
 
 _MAX_DEPTH = 100  # deferred ops are evaluated recursively
 
@@ -129,10 +130,15 @@ def convert(interpreter: Interpreter, eqn: Equation, x: Value) -> Results:
 
 def relabel(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     """Ops that change where or how a value is held, but none of its elements."""
-    if len(operands) != 1:
+    if len(operands) != 1 or not isinstance(eqn.outvars[0].aval, jax.core.ShapedArray):
         return None
     (x,), aval = operands, eqn.outvars[0].aval
-    if not isinstance(x, Form) or is_patch(x):
+    mesh, old_mesh = aval.sharding.mesh, aval_of(x).sharding.mesh
+    switches_axis_types = not (old_mesh.empty or mesh.empty) and mesh != old_mesh
+    if switches_axis_types and isinstance(x, Rows):
+        parts = tuple(Part(Slots(on_mesh(s.ids, mesh)), on_mesh(rows, mesh)) for s, rows in x.parts)
+        return [interpreter.related(Rows(aval, parts), x)]
+    if not isinstance(x, Form) or is_patch(x) or switches_axis_types:
         return [interpreter.related(interpreter.bind(eqn, operands)[0], x)]
 
     def on_rows(count: int, rows: jax.Array) -> jax.Array:

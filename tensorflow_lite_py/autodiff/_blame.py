@@ -31,11 +31,6 @@ def blame(site: Site) -> tuple[str, str]:
     return source, _remedy(frames, primitive, transform)
 
 
-def is_our_own_read(site: Site) -> bool:
-    """Whether a lookup is an optimizer of this library reading its state."""
-    return any(eqn.params.get("name") == "take_rows" for eqn in site.equations)
-
-
 def _remedy(frames: list[Any], primitive: str, transform: str | None) -> str:
     if any(frame.file_name == f"{_PACKAGE}optimizers{os.sep}_lazy.py" for frame in frames):
         return "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."

@@ -9,7 +9,7 @@ import jax
 
 from tensorflow_lite_py._arrays import is_array
 from tensorflow_lite_py.autodiff import _ledger
-from tensorflow_lite_py.autodiff._blame import blame, is_our_own_read
+from tensorflow_lite_py.autodiff._blame import blame
 from tensorflow_lite_py.autodiff._forms import Value, aval_of
 from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._jaxprs import Traced, opened, trace
@@ -97,9 +97,10 @@ def _looked_up(
     ledger: Sequence[_ledger.Entry], inputs: Sequence[Any], families: _Families
 ) -> dict[int, Any]:
     """The inputs behind each lookup: the nearest ones, so not an updated table's state."""
-    by_id, found = {id(x): x for x in inputs}, {}
+    by_id = {id(x): x for x in inputs}
+    found: dict[int, Any] = {}
     for entry in ledger:
-        if isinstance(entry, _ledger.Lookup) and not is_our_own_read(entry.site):
+        if isinstance(entry, _ledger.Lookup):
             level, seen = {id(entry.table)}, set()
             while level and not level & by_id.keys():
                 seen |= level
@@ -111,16 +112,18 @@ def _looked_up(
 def _entries_by_table(
     ledger: Sequence[_ledger.Entry], tables: dict[int, Any], families: _Families
 ) -> dict[int, list[_ledger.Entry]]:
-    members, entries = defaultdict(list), defaultdict(list)
+    members = defaultdict(list)
+    entries: dict[int, list[_ledger.Entry]] = defaultdict(list)
     for table in tables.values():
         members[families.of(table)].append(table)
     for entry in ledger:
         if isinstance(entry, _ledger.Related | _ledger.Written):
             continue
-        # A gradient that is never applied has no tie to its table but the shape.
+        # A gradient that is returned, not applied, has no tie to its table but the shape.
         shape = aval_of(entry[0]).shape
         alike = [table for table in tables.values() if table.shape == shape]
-        for table in members.get(families.of(entry[0]), alike):
+        returned = not (isinstance(entry, _ledger.DenseWork) and entry.site.equations)
+        for table in members.get(families.of(entry[0]), alike if returned else ()):
             entries[id(table)].append(entry)
     return entries
 

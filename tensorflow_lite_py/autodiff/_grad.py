@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tensorflow_lite_py._arrays import PyTree
 from tensorflow_lite_py.autodiff._interpreter import Goal
@@ -64,9 +65,7 @@ def value_and_grad(
         if not (isinstance(choice, bool) or (isinstance(choice, str) and choice == "auto")):
             raise ValueError(f"sparse must hold True, False or 'auto', got {choice!r}.")
     single = not isinstance(argnums, Sequence)
-    numbers = [
-        operator.index(number) for number in jax.tree.leaves(argnums if single else list(argnums))
-    ]
+    numbers = list(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
 
     @functools.wraps(fun, updated=())
     def value_and_gradient_function(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -78,7 +77,7 @@ def value_and_grad(
 
         inputs = args[positions[0]] if single else tuple(args[i] for i in positions)
         _check_inputs(inputs)
-        loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)
+        loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)  # type: ignore[call-overload]
         _check_loss(loss)
         gradients = _pull_back(pullback, loss, inputs, sparse)
         return ((loss, *aux) if has_aux else loss), gradients
@@ -108,15 +107,15 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
             gradients[index] = with_values(gradient, ordered_after(gradient.values, [loss]))
         elif choices[index] is not True:
             gradients[index] = jnp.asarray(gradient)
-        elif unused[index] and jnp.ndim(gradient) and len(gradient):
+        elif unused[index] and np.ndim(gradient) and len(gradient):
             gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
         else:
             raise ValueError(
                 f"sparse=True, but the input{jax.tree_util.keystr(path)} of shape "
-                f"{jnp.shape(gradient)} is not read only through row lookups. tfl.explain shows "
+                f"{np.shape(gradient)} is not read only through row lookups. tfl.explain shows "
                 "the line that reads it whole; pass 'auto' to allow a dense gradient."
             )
-    return structure.unflatten(gradients)
+    return jax.tree.unflatten(structure, gradients)
 
 
 def _constant_outputs(jaxpr: Any) -> list[bool]:
@@ -149,7 +148,7 @@ def _check_inputs(inputs: PyTree) -> None:
 
 
 def _check_loss(loss: Any) -> None:
-    aval = jax.typeof(loss) if jax.tree.structure(loss) == jax.tree.structure(0) else None
+    aval = jax.typeof(loss) if isinstance(loss, jax.Array | float | np.generic) else None
     if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
         raise TypeError(
             f"fun must return a real scalar, got {aval or type(loss).__name__}. Sum or average "

@@ -94,7 +94,8 @@ class Interpreter:
             self.site = Site((*enclosing, eqn), next(self._order))
             operands = [read(atom) for atom in eqn.invars]
             rule = self.rules.get(eqn.primitive.name)
-            results = rule(self, eqn, *operands) if rule else None
+            with eqn.ctx.manager:  # the mesh, among other things
+                results = rule(self, eqn, *operands) if rule else None
             if results is None:
                 results = self._run_dense(eqn, operands)
             env.update(zip(eqn.outvars, results, strict=True))
@@ -107,7 +108,7 @@ class Interpreter:
 
     def is_table(self, aval: Any) -> bool:
         """Whether a value has as many rows as something that the program looks up."""
-        shape = aval.shape if isinstance(aval, jax.core.ShapedArray) else ()
+        shape: Any = aval.shape if isinstance(aval, jax.core.ShapedArray) else ()
         return bool(shape) and shape[0] in self.heights and isinstance(aval.dtype, np.dtype)
 
     def involves_tables(self, jaxpr: Any) -> bool:
@@ -145,7 +146,8 @@ class Interpreter:
         return self.goal is not Goal.SPEED or slots * _DENSE_ROWS_PER_SLOT <= aval.shape[0]
 
     def from_parts(self, aval: Any, parts: tuple[Part, ...], *sources: Value) -> Value:
-        slots, result = slot_count(parts), Rows(aval, parts)
+        slots = slot_count(parts)
+        result: Value = Rows(aval, parts)
         if not self.worth_keeping_sparse(slots, aval):
             result = densify(aval, *joined_parts(parts, aval))
             self.scope.note(_ledger.TooSmall(result, slots))

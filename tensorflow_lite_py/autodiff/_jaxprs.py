@@ -63,9 +63,9 @@ def stage(function: Callable[..., PyTree], *avals: Any) -> tuple[Callable[..., P
     structure = jax.tree.structure(shapes)
 
     def replay(*arguments: Any) -> PyTree:
-        return structure.unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments)))
+        return jax.tree.unflatten(structure, core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments)))
 
-    return replay, structure.unflatten(jaxpr.out_avals)
+    return replay, jax.tree.unflatten(structure, jaxpr.out_avals)
 
 
 class Traced(NamedTuple):
@@ -93,6 +93,8 @@ def _split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], Py
 
     def rebuild(arrays: Sequence[Any]) -> PyTree:
         supply = iter(arrays)
-        return structure.unflatten(next(supply) if other is None else other for other in others)
+        return jax.tree.unflatten(
+            structure, [next(supply) if other is None else other for other in others]
+        )
 
     return [leaf for leaf in leaves if is_array(leaf)], rebuild

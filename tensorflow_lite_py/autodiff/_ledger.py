@@ -15,7 +15,6 @@ class Related(NamedTuple):
 class Lookup(NamedTuple):
     table: Value
     slots: int
-    site: Site
 
 
 class Touched(NamedTuple):

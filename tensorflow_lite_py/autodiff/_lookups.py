@@ -23,6 +23,7 @@ from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
 from tensorflow_lite_py.autodiff._jaxprs import Equation
 from tensorflow_lite_py.autodiff._scope import Selection
 from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids
+from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
 
 _MODES = lax.GatherScatterMode
 
@@ -48,7 +49,7 @@ class RowAccess(NamedTuple):
     def ids(self, indices: Any) -> jax.Array:
         """Flat row ids, with padding for those that the op drops."""
         height = self.table.shape[0]
-        columns = saturate_ids(jnp.asarray(indices), height)
+        columns = saturate_ids(unsplit(jnp.asarray(indices)), height)
         columns = columns.reshape(self.slots, 1 if self.id_column is None else columns.shape[-1])
         ids = lax.index_in_dim(columns, self.id_column or 0, 1, keepdims=False)
         if self.clamps:
@@ -59,7 +60,7 @@ class RowAccess(NamedTuple):
         return jnp.where(inside, ids, height)
 
     def to_rows(self, block: jax.Array) -> jax.Array:
-        block = jnp.moveaxis(block, self.window_axes, self._last_axes)
+        block = jnp.moveaxis(unsplit(block), self.window_axes, self._last_axes)
         return block.reshape(self.slots, *self.table.shape[1:])
 
     def to_block(self, rows: jax.Array) -> jax.Array:
@@ -105,12 +106,16 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
     access, scope = row_access(eqn), interpreter.scope
     if access is None or not interpreter.is_table(access.table):
         return None
-    scope.note(_ledger.Lookup(table, access.slots, interpreter.site))
+    # This library's optimizers read their state with take_rows; that is no lookup of the user's.
+    if not any(call.params.get("name") == "take_rows" for call in interpreter.site.equations):
+        scope.note(_ledger.Lookup(table, access.slots))
     by_rows = isinstance(table, Deferred | Rows) and not is_patch(table)
+    # XLA would repeat a slice wherever it is used, maybe after the table is written: a copy.
+    by_rows |= eqn.primitive.name == "dynamic_slice"
     if not interpreter.worth_keeping_sparse(access.slots, access.table):
         scope.note(_ledger.TooSmall(table, access.slots))
         by_rows = False
-    if not by_rows:
+    if not by_rows or explicit_sharding(access.block):
         (block,) = interpreter.bind(eqn, [table, *indices])
         scope.note_read(interpreter.whole(table), block)
         return [block]

@@ -31,6 +31,7 @@ from tensorflow_lite_py.sparse._rows import (
     take_rows,
     zero_padding,
 )
+from tensorflow_lite_py.sparse._sharding import explicit_sharding
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,8 +176,7 @@ class Scope:
 def zeros(aval: Any, slots: int | None = None) -> jax.Array:
     """Zeros of the table's type, or for that many of its rows."""
     if slots is None:
-        sharding = aval.sharding if any(aval.sharding.spec) else None
-        array = jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding)
+        array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
     else:
         array = jnp.zeros((slots, *aval.shape[1:]), aval.dtype)
     return vary_over(array, aval.manual_axis_type.varying)

@@ -1,6 +1,7 @@
 """Tables whose rows are split over the devices of a mesh."""
 
 import operator
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -16,13 +17,14 @@ def padded_rows(rows: int, mesh: Mesh) -> int:
     return rows + -rows % mesh.size
 
 
-def shard_table(table: ArrayLike, mesh: Mesh) -> jax.Array:
+def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.Array:
     """The same table as an ordinary array, with an equal run of its rows on each device.
 
-    Called under `jit` on a fresh initializer's result, each device makes only its own rows. Given
-    a NumPy array, such as a memory-mapped one, each process reads only its own rows.
+    So that no host has to hold the whole table, `table` may be a function that makes it, such as
+    `lambda: jax.random.normal(key, shape)`: each device then computes only its own rows. Of a
+    memory-mapped NumPy array, each process reads only its own rows.
     """
-    shape = np.shape(table)
+    shape = jax.eval_shape(table).shape if callable(table) else np.shape(table)
     if not shape:
         raise ValueError("table must be [rows, ...], got a scalar.")
     if shape[0] % mesh.size:
@@ -32,6 +34,10 @@ def shard_table(table: ArrayLike, mesh: Mesh) -> jax.Array:
             "rows, and keep the spare ones out of rankings."
         )
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    if callable(table):
+        # Explicit axes would type the fresh table as replicated, and make it on every device.
+        make = jax.sharding.auto_axes(table, out_sharding=sharding) if mesh.explicit_axes else table
+        return jax.jit(make, out_shardings=sharding)()
     if isinstance(table, jax.core.Tracer):
         constrain = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
         return constrain(table, sharding)

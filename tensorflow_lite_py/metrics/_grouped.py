@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import as_ids, broadcasts_to, check_not_negative
@@ -229,7 +230,7 @@ def _row_weights(value: Any, name: str, rows: tuple[int, ...]) -> jax.Array:
     # Lower ranks would broadcast along the last row axis, which is rarely what was meant.
     if weights.ndim not in (0, len(rows)) or not broadcasts_to(weights.shape, rows):
         raise ValueError(
-            f"{name} must be a scalar or one for each row, shape {rows}; got {jnp.shape(value)}."
+            f"{name} must be a scalar or one for each row, shape {rows}; got {np.shape(value)}."
         )
     return weights
 

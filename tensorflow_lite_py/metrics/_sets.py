@@ -4,21 +4,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_PAIRWISE_WIDTH = 32  # up to here, comparing every pair beats sorting
+_MASK_BITS = 32  # up to this width, one bit for each id beats sorting
 
 
 def count_distinct(ids: jax.Array) -> jax.Array:
-    if ids.shape[1] <= _PAIRWISE_WIDTH:
-        return _is_first(ids).sum(1)
+    if ids.shape[1] <= _MASK_BITS:
+        return _count_shared_by_mask(ids, ids)
     ids = lax.sort(ids, is_stable=False)
     return (ids[:, 0] >= 0) + ((ids[:, 1:] != ids[:, :-1]) & (ids[:, 1:] >= 0)).sum(1)
 
 
 def count_shared(a: jax.Array, b: jax.Array) -> jax.Array:
     """The size of each row's intersection, in memory that follows the two widths' sum."""
+    if a.dtype != b.dtype:  # an unsigned id that wraps to padding here had no match anyway
+        a, b = (ids.astype(f"int{8 * max(a.itemsize, b.itemsize)}") for ids in (a, b))
     narrow, wide = sorted((a, b), key=lambda ids: ids.shape[1])
-    if narrow.shape[1] <= _PAIRWISE_WIDTH:
-        return (_is_first(narrow) & _is_among(narrow, wide)).sum(1)
+    if narrow.shape[1] <= _MASK_BITS:
+        return _count_shared_by_mask(narrow, wide)
     return jax.vmap(_count_shared_by_search)(lax.sort(narrow, is_stable=False), wide)
 
 
@@ -45,13 +47,13 @@ def top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
     return jnp.where(best == lowest, jnp.take_along_axis(spares, turn, axis=1), ids)
 
 
-def _is_first(ids: jax.Array) -> jax.Array:
-    earlier = jnp.tri(ids.shape[1], k=-1, dtype=bool)
-    return (ids >= 0) & ~((ids[:, :, None] == ids[:, None, :]) & earlier).any(2)
-
-
-def _is_among(narrow: jax.Array, wide: jax.Array) -> jax.Array:
-    return (narrow[:, :, None] == wide[:, None, :]).any(2)
+def _count_shared_by_mask(narrow: jax.Array, wide: jax.Array) -> jax.Array:
+    """Each wide id sets the bit of the last narrow id that it equals, so repeats count once."""
+    bits = jnp.zeros_like(wide, jnp.uint32)
+    for column in range(narrow.shape[1]):
+        bits = jnp.where(wide == narrow[:, column, None], jnp.uint32(1 << column), bits)
+    found = lax.reduce_or(jnp.where(wide >= 0, bits, 0), (1,))
+    return lax.population_count(found).astype(jnp.int32)
 
 
 def _count_shared_by_search(in_order: jax.Array, others: jax.Array) -> jax.Array:

@@ -79,7 +79,7 @@ def clip_by_global_norm(
     limit = _scalar_limit(clip_norm, "clip_norm")
     known_norm = None if use_norm is None else _scalar_limit(use_norm, "use_norm", nan_ok=True)
     clipped, norm = _shrink_together([operand.values for operand in operands], limit, known_norm)
-    return structure.unflatten(map(Operand.rebuild, operands, clipped)), norm
+    return jax.tree.unflatten(structure, map(Operand.rebuild, operands, clipped)), norm
 
 
 def _scalar_limit(value: Any, name: str, nan_ok: bool = False) -> Any:

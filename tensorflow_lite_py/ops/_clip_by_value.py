@@ -137,12 +137,6 @@ def _between(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.minimum(x, high.astype(x.dtype)), low.astype(x.dtype))
 
 
-_between.defvjp(
-    lambda *inputs: (_between(*inputs), inputs),
-    lambda inputs, gradient: _route(*inputs, gradient),
-)
-
-
 @jax.jit
 def _clip_rows(
     rows: jax.Array, low: jax.Array, high: jax.Array, holds_zero: jax.Array
@@ -167,3 +161,9 @@ def _route(x: jax.Array, low: jax.Array, high: jax.Array, gradient: jax.Array) -
 
     to_x = jnp.where(from_low | from_high, 0, gradient).astype(x.dtype)
     return to_x, share(low, from_low), share(high, from_high)
+
+
+_between.defvjp(
+    lambda *inputs: (_between(*inputs), inputs),
+    lambda inputs, gradient: _route(*inputs, gradient),
+)

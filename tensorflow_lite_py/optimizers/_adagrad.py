@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jax.typing import ArrayLike
@@ -74,8 +75,8 @@ def sparse_adagrad(
     ) -> tuple[PyTree, SparseAdagradState]:
         del params
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        if jnp.ndim(rate) != 0:
-            raise ValueError(f"learning_rate must be a scalar, got shape {jnp.shape(rate)}.")
+        if np.ndim(rate) != 0:
+            raise ValueError(f"learning_rate must be a scalar, got shape {np.shape(rate)}.")
 
         def step(path: Any, gradient: Any, accumulator: jax.Array) -> tuple[Any, jax.Array]:
             if gradient is None:
@@ -94,12 +95,15 @@ def sparse_adagrad(
             rows, accumulator = take(merged.values, merged.indices, accumulator)
             return with_values(merged, rows.astype(gradient.dtype)), accumulator
 
+        structure: Any
         leaves, structure = jax.tree.flatten_with_path(
             updates, is_leaf=lambda leaf: leaf is None or is_sparse(leaf)
         )
         accumulators = structure.flatten_up_to(state.sum_of_squares)
         steps = [step(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
-        updates, accumulators = (structure.unflatten(s[i] for s in steps) for i in (0, 1))
+        updates, accumulators = (
+            jax.tree.unflatten(structure, [s[i] for s in steps]) for i in (0, 1)
+        )
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
 
     return optax.GradientTransformation(init_fn, update_fn)
@@ -125,7 +129,7 @@ def _step(
     # Reading after the write keeps the write in place.
     sums = accumulator if ids is None else take_rows(accumulator, ids)
     scale = jnp.where(sums > 0, lax.rsqrt(sums + eps), 0)
-    return (-rate * (per_row(scale, wide) * wide)).astype(gradient.dtype), accumulator
+    return (-(per_row(scale, wide) * wide) * rate).astype(gradient.dtype), accumulator
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:

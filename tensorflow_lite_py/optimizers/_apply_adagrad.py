@@ -18,6 +18,7 @@ from tensorflow_lite_py._arrays import (
 )
 from tensorflow_lite_py.sparse import _rows
 from tensorflow_lite_py.sparse._merge import group_ids, sum_into_owners
+from tensorflow_lite_py.sparse._sharding import unsplit
 
 
 def sparse_apply_adagrad(
@@ -109,7 +110,7 @@ def apply_rows(
     height, slots = len(var), len(ids)
     if slots == 0:
         return var, accum
-    ids = _rows.saturate_ids(ids, height)
+    ids, grad = _rows.saturate_ids(unsplit(ids), height), unsplit(grad)
     _rows.report_out_of_range(ids, height)
     ids, order = lax.sort((_rows.pad_out_of_range(ids, height), jnp.arange(slots)), num_keys=1)
     grad = grad[order].astype(summing_dtype(var.dtype, accum.dtype))
@@ -124,7 +125,7 @@ def apply_rows(
         accum = _rows.set_rows(accum, groups.ids, new_sums)
     divisors = roots if epsilon is None else roots + epsilon
     steps = jnp.where(divisors == 0, 0, grad / jnp.where(divisors == 0, 1, divisors))
-    steps = sum_into_owners(ids, -lr * steps, groups.owners, slots, height)
+    steps = sum_into_owners(ids, -steps * lr, groups.owners, slots, height)
     return _rows.add_rows(var, groups.ids, steps), accum
 
 

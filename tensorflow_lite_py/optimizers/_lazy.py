@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from tensorflow_lite_py._arrays import PyTree
@@ -33,6 +34,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def update_fn(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
+        structure: Any
         gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
         tables = {i: x.coalesce() for i, x in enumerate(gradients) if is_sparse(x)}
         if not tables:
@@ -50,11 +52,12 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         slots, state_structure = jax.tree.flatten(state)
         owners = _state_owners(inner.init, structure, weights or gradients, list(tables), state)
         results, new_state = inner.update(
-            structure.unflatten(
-                tables[i].values if i in tables else x for i, x in enumerate(gradients)
+            jax.tree.unflatten(
+                structure, [tables[i].values if i in tables else x for i, x in enumerate(gradients)]
             ),
-            state_structure.unflatten(map(touched, slots, owners)),
-            weights and structure.unflatten(touched(x, i) for i, x in enumerate(weights)),
+            jax.tree.unflatten(state_structure, map(touched, slots, owners)),
+            weights
+            and jax.tree.unflatten(structure, [touched(x, i) for i, x in enumerate(weights)]),
             **extra_args,
         )
         new_slots = [
@@ -64,7 +67,9 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         results = structure.flatten_up_to(results)
         for i, table in tables.items():
             results[i] = with_values(table, zero_padding(ids[i], results[i], table.dense_shape[0]))
-        return structure.unflatten(results), jax.tree.structure(new_state).unflatten(new_slots)
+        return jax.tree.unflatten(structure, results), jax.tree.unflatten(
+            jax.tree.structure(new_state), new_slots
+        )
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
@@ -82,7 +87,10 @@ def _state_owners(
             jax.ShapeDtypeStruct(resize(tables.index(i), x.shape), x.dtype) if i in tables else x
             for i, x in enumerate(leaves)
         ]
-        return [x.shape for x in jax.tree.leaves(jax.eval_shape(init, structure.unflatten(params)))]
+        return [
+            x.shape
+            for x in jax.tree.leaves(jax.eval_shape(init, jax.tree.unflatten(structure, params)))
+        ]
 
     is_accumulating = lambda node: isinstance(node, _ACCUMULATING_STATES)  # noqa: E731
     for node in filter(is_accumulating, jax.tree.leaves(state, is_leaf=is_accumulating)):
@@ -97,7 +105,7 @@ def _state_owners(
         raise ValueError("This state was not made by this optimizer's init, for these parameters.")
     owners: list[int | None] = []
     for (path, leaf), tall, wide in zip(actual, taller, wider, strict=True):
-        shape = jax.numpy.shape(leaf)
+        shape = np.shape(leaf)
         if shape == tall == wide:
             owners.append(None)
             continue

@@ -50,8 +50,8 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
             return updates, state
 
         if not any(map(is_sparse, leaves)):
-            return dense_update(*structure.unflatten(leaves))
-        traced = trace(dense_update, *structure.unflatten(map(_as_if_dense, leaves)))
+            return dense_update(*jax.tree.unflatten(structure, leaves))
+        traced = trace(dense_update, *jax.tree.unflatten(structure, map(_as_if_dense, leaves)))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
         return traced.rebuild(rewrite(traced.jaxpr, arguments, Goal.SPARSITY, may_be_sparse))
 

@@ -16,6 +16,7 @@ from tensorflow_lite_py._arrays import as_ids, is_array, summing_dtype
 from tensorflow_lite_py.sparse import _rows
 from tensorflow_lite_py.sparse._merge import merge
 from tensorflow_lite_py.sparse._sealed import REMEDY, is_sealed, seal, unseal
+from tensorflow_lite_py.sparse._sharding import unsplit
 
 
 class _NamesTheRemedy(type):
@@ -47,7 +48,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
                 f"dense_shape must start with a row count from 1 to {_rows.MAX_HEIGHT} "
                 f"and hold no negative size, got {shape}."
             )
-        ids, rows = as_ids(indices, "indices"), jnp.asarray(values)
+        ids, rows = unsplit(as_ids(indices, "indices")), unsplit(jnp.asarray(values))
         if ids.ndim != 1:
             raise ValueError(
                 f"indices must be a vector, got shape {ids.shape}. "
@@ -110,7 +111,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             return NotImplemented
         if isinstance(other, int) and other == 0:  # the start of Python's sum()
             return self
-        if jnp.shape(other) != self.shape:
+        if np.shape(other) != self.shape:
             return other + self.to_dense()
         return _add_to_dense(other, self, self._known_merged)
 
@@ -271,7 +272,7 @@ def _is_operand(value: Any) -> bool:
 
 
 def _as_scalar(value: Any) -> ArrayLike:
-    if is_sparse(value) or jnp.ndim(value) != 0:
+    if is_sparse(value) or np.ndim(value) != 0:
         raise TypeError(
             f"An IndexedSlices scales only by a scalar, got shape {np.shape(value)}: {REMEDY}."
         )

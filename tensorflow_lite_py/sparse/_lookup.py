@@ -1,7 +1,8 @@
 """Embedding lookups and bags."""
 
 import operator
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, singledispatch
 from typing import Any, Literal
 
 import jax
@@ -11,8 +12,15 @@ from jax.typing import ArrayLike
 from tensorflow_lite_py._arrays import as_floats, as_ids, check_not_negative, concrete, widen
 from tensorflow_lite_py._norms import shrink_to_norm
 from tensorflow_lite_py.sparse import _rows
+from tensorflow_lite_py.sparse._sharding import lookup_sharding, unsplit
 
 Combiner = Literal["sum", "mean", "sqrtn"]
+
+
+@singledispatch
+def borrowed(table: Any) -> AbstractContextManager[Any]:
+    """The table's array, for the length of a block. Mutable tables lend theirs without a copy."""
+    return nullcontext(table)
 
 
 def embedding_lookup(
@@ -33,13 +41,14 @@ def embedding_lookup(
     >>> tfl.embedding_lookup(jnp.array([[1.0], [2.0]]), [1, -1], padding_id=-1).tolist()
     [[2.0], [0.0]]
     """
-    table, ids, padding_id = _checked(table, ids, padding_id)
-    if max_norm is not None:
-        as_floats(table, "table")
-        check_not_negative(max_norm, "max_norm")
-        if jnp.ndim(max_norm) != 0:
-            raise ValueError(f"max_norm must be a scalar, got shape {jnp.shape(max_norm)}.")
-    return _lookup(table, ids, padding_id, max_norm)
+    with borrowed(table) as table:
+        table, ids, padding_id = _checked(table, ids, padding_id)
+        if max_norm is not None:
+            as_floats(table, "table")
+            check_not_negative(max_norm, "max_norm")
+            if jnp.ndim(max_norm) != 0:
+                raise ValueError(f"max_norm must be a scalar, got shape {jnp.shape(max_norm)}.")
+        return _lookup(table, ids, padding_id, max_norm)
 
 
 def embedding_bag(
@@ -70,18 +79,21 @@ def embedding_bag(
     >>> tfl.embedding_bag(table, [[1, 2], [0, -1]], combiner="mean", padding_id=-1).tolist()
     [[4.0], [1.0]]
     """
-    table, ids, padding_id = _checked(as_floats(table, "table"), ids, padding_id)
-    if combiner not in ("sum", "mean", "sqrtn"):
-        raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
-    if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
-        raise ValueError(f"weights must have the shape of ids, {ids.shape}, got {weights.shape}.")
-    if segment_ids is not None:
-        segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)
-    elif num_segments is not None:
-        raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
-    elif ids.ndim == 0:
-        raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
-    return _bag(table, ids, weights, segment_ids, combiner, padding_id, num_segments)
+    with borrowed(table) as table:
+        table, ids, padding_id = _checked(as_floats(table, "table"), ids, padding_id)
+        if combiner not in ("sum", "mean", "sqrtn"):
+            raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
+        if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
+            raise ValueError(
+                f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
+            )
+        if segment_ids is not None:
+            segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)
+        elif num_segments is not None:
+            raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
+        elif ids.ndim == 0:
+            raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
+        return _bag(table, ids, weights, segment_ids, combiner, padding_id, num_segments)
 
 
 def _checked(
@@ -128,7 +140,12 @@ def _is_padding(ids: jax.Array, padding_id: int) -> jax.Array:
 
 
 def _read(table: jax.Array, ids: jax.Array, fill_value: Any = None) -> jax.Array:
-    return table.at[ids].get(mode="fill", fill_value=fill_value, wrap_negative_indices=False)
+    return table.at[ids].get(
+        mode="fill",
+        fill_value=fill_value,
+        wrap_negative_indices=False,
+        out_sharding=lookup_sharding(table, ids),
+    )
 
 
 @jax.custom_jvp
@@ -171,7 +188,7 @@ def _bag(
     def sum_bags(x: jax.Array) -> jax.Array:
         if segment_ids is None:
             return x.sum(axis=ids.ndim - 1)
-        return jax.ops.segment_sum(x, segment_ids, num_segments)
+        return jax.ops.segment_sum(unsplit(x), unsplit(segment_ids), num_segments)
 
     rows = widen(_lookup(table, ids, padding_id, None))
     shares = jnp.ones_like(ids, rows.dtype) if weights is None else weights.astype(rows.dtype)

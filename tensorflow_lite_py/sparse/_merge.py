@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import widen
-from tensorflow_lite_py.sparse._rows import take_rows, zero_padding
+from tensorflow_lite_py.sparse._rows import IN_BOUNDS, take_rows, zero_padding
+from tensorflow_lite_py.sparse._sharding import replicated
 
 _PAIRWISE_SLOTS = 64
 _BUCKETS_PER_SLOT = 8
@@ -28,6 +29,7 @@ def group_ids(ids: jax.Array, height: int) -> Groups:
     """Groups int32 ids in `[0, height]`, in time and memory that do not follow `height`."""
     if len(ids) == 0:
         return Groups(ids, ids)
+    ids = replicated(ids)
     if len(ids) <= _PAIRWISE_SLOTS:
         owners = jnp.where(ids[:, None] == ids, _slots(ids), len(ids)).min(axis=1)
     elif height < _BUCKETS_PER_SLOT * len(ids):
@@ -42,9 +44,9 @@ def sum_into_owners(
     ids: jax.Array, values: jax.Array, owners: jax.Array, slots: int, height: int
 ) -> jax.Array:
     """Sums each id's values into its owner's slot, in at least float32."""
-    values = zero_padding(ids, widen(values), height)
+    values = zero_padding(ids, widen(replicated(values)), height)
     sums = jnp.zeros_like(values, shape=(slots, *values.shape[1:]))
-    return sums.at[owners].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    return sums.at[owners].add(values, **IN_BOUNDS)
 
 
 def merge(ids: jax.Array, values: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
@@ -92,5 +94,5 @@ def _slots(ids: jax.Array) -> jax.Array:
 
 def _first_in_bucket(buckets: jax.Array, slots: jax.Array, count: int) -> jax.Array:
     empty = jnp.full(count, len(slots), jnp.int32)
-    firsts = empty.at[buckets].min(slots, mode="promise_in_bounds", wrap_negative_indices=False)
+    firsts = empty.at[buckets].min(slots, **IN_BOUNDS)
     return take_rows(firsts, buckets)

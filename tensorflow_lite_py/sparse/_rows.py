@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import concrete, varying_axes
+from tensorflow_lite_py.sparse._sharding import explicit_sharding, lookup_sharding, unsplit
 
 MAX_HEIGHT = 2**31 - 2
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def per_row(column: jax.Array, rows: jax.Array) -> jax.Array:
@@ -40,7 +42,7 @@ def pad_out_of_range(ids: jax.Array, height: int) -> jax.Array:
 
 def report_out_of_range(ids: jax.Array, limit: int) -> None:
     """Lets `checkify` see ids outside `[0, limit)`. Without it the read is dead code."""
-    jnp.zeros(limit, bool).at[ids].get(mode="fill", wrap_negative_indices=False)
+    jnp.zeros(limit, bool).at[unsplit(ids)].get(mode="fill", wrap_negative_indices=False)
 
 
 def check_in_range(ids: object, name: str, height: int, padding_id: int | None = None) -> None:
@@ -59,17 +61,21 @@ def check_in_range(ids: object, name: str, height: int, padding_id: int | None =
 @jax.jit
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]`. A padding slot reads the last row."""
-    return _at(table, ids).get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if len(ids) == 1:
+        return take_rows(table, *_two_slots(table, ids))[:1]
+    return _at(table, ids).get(**IN_BOUNDS, out_sharding=lookup_sharding(table, ids))
 
 
 @jax.jit
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Adds `rows` at `ids`, which must be distinct if the table is narrower than float32."""
+    if len(ids) == 1:
+        ids, rows = _two_slots(table, ids, rows)
     if jnp.issubdtype(table.dtype, jnp.floating) and table.dtype.itemsize < 4:
         return set_rows(table, ids, take_rows(table, ids) + rows)
     identity = jnp.array(-0.0).astype(table.dtype)  # adding +0.0 would turn a -0.0 into +0.0
     rows = jnp.where(per_row(ids < len(table), rows), rows.astype(table.dtype), identity)
-    return _at(table, ids).add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+    return _at(table, ids).add(rows, **IN_BOUNDS, out_sharding=_sharding_of(table))
 
 
 @jax.jit
@@ -77,6 +83,8 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites the rows at distinct `ids`."""
     if len(ids) == 0:
         return table
+    if len(ids) == 1:
+        ids, rows = _two_slots(table, ids, rows)
     # Padding slots write the last row too, so they must all carry its final value.
     rows = rows.astype(table.dtype)
     is_last = ids == len(table) - 1
@@ -86,7 +94,8 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         take_rows(table, jnp.array([len(table) - 1])),
     )
     rows = jnp.where(per_row(ids < len(table), rows), rows, last_row)
-    if table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12):
+    on_one_device = jax.typeof(table).sharding.mesh.size <= 1
+    if table.dtype == jnp.bfloat16 and on_one_device and jax.__version_info__ < (0, 12):
         return lax.platform_dependent(table, ids, rows, cpu=_set_one_by_one, default=_set_at_once)
     return _set_at_once(table, ids, rows)
 
@@ -100,7 +109,7 @@ def ordered_after(rows: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:
     """
     for read in reads:
         comparable = read.size and jnp.issubdtype(read.dtype, jnp.floating)
-        if comparable and varying_axes(read) <= varying_axes(rows):
+        if comparable and not _sharding_of(read) and varying_axes(read) <= varying_axes(rows):
             rows = _after(rows, read)
     return rows
 
@@ -111,12 +120,21 @@ def _after(rows: jax.Array, read: jax.Array) -> jax.Array:
     return jnp.where((first < 0) & (first > 1), jnp.zeros((), rows.dtype), rows)
 
 
+def _two_slots(table: jax.Array, ids: jax.Array, *rows: jax.Array) -> list[jax.Array]:
+    """XLA turns a one-row gather or scatter into a slice, which it no longer keeps in place."""
+    return [jnp.append(ids, len(table)), *(jnp.concatenate([row, row]) for row in rows)]
+
+
+def _sharding_of(array: jax.Array) -> Any:
+    return explicit_sharding(jax.typeof(array))
+
+
 def _at(table: jax.Array, ids: jax.Array) -> Any:
     return table.at[jnp.minimum(ids, len(table) - 1)]
 
 
 def _set_at_once(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    return _at(table, ids).set(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+    return _at(table, ids).set(rows, **IN_BOUNDS, out_sharding=_sharding_of(table))
 
 
 def _set_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
