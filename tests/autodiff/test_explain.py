@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import tensorflow_lite_py as tfl
+from tests.autodiff.test_grad import flax_embed
+from tests.recommender_step import make_step, pairwise_loss
+from tests.support import struct
+
+PARAMS = {"items": struct(10**6, 8), "users": struct(10**6, 8)}
+BATCH = struct(3, 4096, dtype=jnp.int32)
+ADAGRAD = optax.adagrad(0.1)
+
+
+def setup(tx, loss=pairwise_loss, grad=jax.value_and_grad, params=PARAMS):
+    return make_step(grad, tx, loss), params, jax.eval_shape(tx.init, params), BATCH
+
+
+def test_the_table_of_a_sparse_step():
+    assert str(tfl.explain(*setup(ADAGRAD))).splitlines() == [
+        "table            rows touched        cost",
+        "params['items']  8,192 of 1,000,000  sparse",
+        "params['users']  4,096 of 1,000,000  sparse",
+    ]
+
+
+def tied(params, batch):
+    items = params["items"].astype(jnp.bfloat16)
+    logits = flax_embed(params["users"], batch[0], jnp.bfloat16) @ items.T
+    return (logits.sum() + items[batch[1]].sum()).astype(jnp.float32)
+
+
+def regularised(params, batch):
+    penalty = jnp.square(params["items"]).sum()
+    return pairwise_loss(params, batch) + penalty
+
+
+def on_items(tx):
+    return optax.partition({"a": tx, "b": ADAGRAD}, {"items": "a", "users": "b"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "source", "remedy"),
+    [
+        (setup(ADAGRAD, tied), "logits = flax_embed(", "tied output layer"),
+        (setup(ADAGRAD, regularised), "penalty = jnp.square(", "the looked-up rows"),
+        (setup(on_items(optax.adam(0.1))), "optax's scale_by_adam", "tfl.optimizers.lazy"),
+        (setup(on_items(optax.sgd(0.1, 0.9))), "tx.update(gradients", "tfl.optimizers.lazy"),
+        (setup(on_items(optax.add_decayed_weights(0.1))), "add_decayed_weights", "weight decay"),
+        (setup(on_items(tfl.optimizers.lazy(optax.adam(0.1)))), "adam", "lazy only for IndexedSl"),
+    ],
+)
+def test_dense_tables_get_a_line_and_a_remedy(arguments, source, remedy):
+    report = tfl.explain(*arguments)
+    items, users = report.tables
+    assert (items.sparse, users.sparse) == (False, True)
+    assert source in items.source
+    assert "tests" in items.source
+    assert remedy in items.remedy
+    with pytest.raises(ValueError, match="does not stay row-sparse") as raised:
+        jax.eval_shape(tfl.row_sparse(arguments[0], strict=True), *arguments[1:])
+    assert str(report) in str(raised.value)
+
+
+def test_a_returned_gradient_is_dense():
+    report = tfl.explain(jax.grad(pairwise_loss), PARAMS, BATCH)
+    assert [table.sparse for table in report.tables] == [False, False]
+    assert "apply it inside the step" in str(report)
+
+
+@pytest.mark.parametrize(
+    "tx", [tfl.optimizers.lazy(optax.adam(0.1)), tfl.optimizers.sparse_adagrad(0.1)]
+)
+def test_a_step_that_uses_indexed_slices(tx):
+    report = tfl.explain(*setup(tx, grad=tfl.value_and_grad))
+    assert [(table.rows_touched, table.sparse) for table in report.tables] == [
+        (8192, True),
+        (4096, True),
+    ]
+
+
+def test_small_tables_are_dense_but_not_an_error():
+    step, *arguments = setup(ADAGRAD, params=PARAMS | {"users": struct(5000, 8)})
+    report = tfl.explain(step, *arguments)
+    assert [(table.sparse, table.small) for table in report.tables] == [
+        (True, False),
+        (False, True),
+    ]
+    jax.eval_shape(tfl.row_sparse(step, strict=True), *arguments)
+
+
+def test_missing_donation_is_named():
+    step, *arguments = setup(ADAGRAD)
+
+    def copied(*donate):
+        return tfl.explain(jax.jit(tfl.row_sparse(step), donate_argnums=donate), *arguments).copied
+
+    assert copied(0, 1) == ()
+    assert copied(1) == ("params['items']", "params['users']")
+    assert copied(0) == ("state[0].sum_of_squares['items']", "state[0].sum_of_squares['users']")
+    assert "donate_argnums" in str(tfl.explain(jax.jit(step), *arguments))
+
+
+def test_no_lookups():
+    assert "looks up no rows" in str(tfl.explain(jnp.sum, struct(3)))

@@ -1,0 +1,98 @@
+"""Sweeps everything that optax exports over each route for a sparse gradient."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import tensorflow_lite_py as tfl
+from tests.optax_catalog import CATALOG, update
+from tests.support import assert_close, densify, is_sparse, normal
+
+PARAMS = {"table": normal(0, 24, 3), "w": normal(1, 3)}
+BATCHES = jnp.array([[1, 7, 7, 4], [7, 2, 23, 23], [1, 1, 1, 0]])
+STAYS_SPARSE = {
+    "adagrad",
+    "apply_if_finite",
+    "clip",
+    "clip_by_block_rms",
+    "clip_by_global_norm",
+    "conditionally_mask",
+    "conditionally_transform",
+    "freeze",
+    "identity",
+    "inject_hyperparams",
+    "masked",
+    "partition",
+    "polyak_sgd",
+    "scale",
+    "scale_by_rss",
+    "scale_by_schedule",
+    "set_to_zero",
+    "sgd",
+    "sgd with a schedule",
+    "sign_sgd",
+    "zero_nans",
+}
+
+
+def loss(params, ids):
+    return jnp.tanh(params["table"][ids] * params["w"] + 0.3).sum()
+
+
+def train(tx, grad, wrap=lambda step: step):
+    """Returns the parameters and state after three steps, and whether updates were sparse."""
+    kinds = []
+
+    def step(params, state, ids):
+        updates, state = update(tx, grad(loss)(params, ids), state, params)
+        kinds.append(is_sparse(updates["table"]))
+        return optax.apply_updates(params, updates), state
+
+    step, trained = jax.jit(wrap(step)), (PARAMS, jax.jit(tx.init)(PARAMS))
+    for ids in BATCHES:
+        trained = step(*trained, ids)
+    return trained, all(kinds)
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_every_route_gives_the_dense_result_or_names_the_remedy(name):
+    tx = CATALOG[name]()
+    expected, _ = train(tx, jax.grad)
+    assert_close(train(tx, jax.grad, tfl.row_sparse)[0], expected, 1e-4, 1e-5)
+    trained, stayed_sparse = train(tfl.optimizers.sparse(tx), tfl.grad)
+    assert_close(trained, expected, 1e-4, 1e-5)
+    assert stayed_sparse or name not in STAYS_SPARSE
+    try:
+        bare, _ = train(tx, tfl.grad)
+    except (TypeError, ValueError) as error:
+        assert "tfl.optimizers.sparse" in str(error)
+    else:
+        assert_close(bare, expected, 1e-4, 1e-5)
+
+
+def test_the_catalog_finds_optaxs_exports():
+    assert {"adam", "adamw", "lion", "nadam", "sm3", "add_noise", "scale_by_adam"} < CATALOG.keys()
+    assert len(CATALOG) > 70
+
+
+def test_a_skipped_step_and_a_zeroed_nan():
+    gradient = {
+        "table": tfl.IndexedSlices([[1.0] * 3, [jnp.nan] * 3], [2, 2], (24, 3)),
+        "w": jnp.ones(3),
+    }
+    for tx in CATALOG["apply_if_finite"](), optax.zero_nans():
+        result = tfl.optimizers.sparse(tx).update(gradient, tx.init(PARAMS), PARAMS)
+        assert_close(result, tx.update(densify(gradient), tx.init(PARAMS), PARAMS))
+
+
+def test_differentiating_through_the_update_keeps_custom_rules():
+    """On its bound, `clip_by_value`'s rule gives 1 where the ops inside it would give 0.5."""
+    tx = tfl.optimizers.sparse(tfl.optimizers.clip_by_value(-1.0, 1.0))
+
+    def total(values):
+        return (
+            tx.update(tfl.IndexedSlices(values, [0, 3, 3], (5,)), tx.init(None))[0].to_dense().sum()
+        )
+
+    assert jax.grad(total)(jnp.array([1.0, 0.75, 0.75])).tolist() == [1, 0, 0]

@@ -1,0 +1,131 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.experimental import checkify
+from jax.test_util import check_grads
+
+import tensorflow_lite_py as tfl
+from tests.support import assert_close, integers, is_sparse, normal
+
+TABLE = normal(0, 12, 3)
+COMBINERS = ["sum", "mean", "sqrtn"]
+
+
+def numpy_bags(table, ids, weights, combiner):
+    bags = np.zeros((len(ids), table.shape[1]))
+    for bag, bag_ids, bag_weights in zip(bags, ids, weights, strict=True):
+        shares = bag_weights[bag_ids >= 0]
+        if len(shares):
+            total = {"sum": 1, "mean": shares.sum(), "sqrtn": np.linalg.norm(shares)}[combiner]
+            bag[:] = shares @ table[bag_ids[bag_ids >= 0]] / total
+    return bags
+
+
+@given(st.sampled_from(COMBINERS), st.integers(0, 2**31))
+def test_padded_and_ragged_bags_match_numpy(combiner, seed):
+    rng = np.random.default_rng(seed)
+    ids = np.where(rng.random((5, 4)) < 0.6, -1, rng.integers(0, 12, (5, 4)))
+    weights = rng.uniform(0.1, 2, ids.shape).astype(np.float32)
+    options = {"combiner": combiner, "padding_id": -1}
+    expected = numpy_bags(np.asarray(TABLE), ids, weights, combiner)
+    assert_close(tfl.embedding_bag(TABLE, ids, weights, **options), expected)
+    order = rng.permutation(ids.size)
+    flat_ids, flat_weights = ids.ravel()[order], weights.ravel()[order]
+    ragged = tfl.embedding_bag(TABLE, flat_ids, flat_weights, segment_ids=order // 4, **options)
+    assert_close(ragged, expected)
+    unweighted = numpy_bags(np.asarray(TABLE), ids, np.ones(ids.shape), combiner)
+    assert_close(tfl.embedding_bag(TABLE, ids, **options), unweighted)
+
+
+@pytest.mark.parametrize("combiner", COMBINERS)
+def test_bag_gradients_match_finite_differences(combiner, x64):
+    ids = np.array([[1, 1, -1], [-1, -1, -1], [3, 0, 11]])
+    table, weights = normal(0, 12, 3, dtype=float), 1 + abs(normal(1, 3, 3, dtype=float))
+
+    @jax.jit
+    def loss(table, weights):
+        return jnp.sin(
+            tfl.embedding_bag(table, ids, weights, combiner=combiner, padding_id=-1)
+        ).sum()
+
+    check_grads(loss, (table, weights), order=1)
+    gradients = jax.jit(tfl.grad(loss, (0, 1)))(table, weights)
+    assert is_sparse(gradients[0])
+    assert_close(gradients, jax.grad(loss, (0, 1))(table, weights))
+
+
+@pytest.mark.parametrize("padding_id", [-1, 0, 12])
+def test_padding_reads_zeros_and_touches_no_row(padding_id):
+    table, ids = TABLE.at[0].set(jnp.nan), jnp.array([padding_id, 5])
+    assert_close(
+        tfl.embedding_lookup(table, ids, padding_id=padding_id), jnp.stack([0 * TABLE[5], TABLE[5]])
+    )
+    gradient = tfl.grad(lambda t: tfl.embedding_lookup(t, ids, padding_id=padding_id).sum())(table)
+    assert gradient.indices.tolist() == [12, 5]
+
+
+def test_traced_ids_out_of_range_read_nan_and_are_reported():
+    def lookup(ids):
+        return tfl.embedding_lookup(TABLE, ids, padding_id=-1)
+
+    checked = jax.jit(checkify.checkify(lookup, checkify.index_checks))
+    for wrong in -2, 12:
+        error, rows = checked(jnp.array([wrong, 3]))
+        assert "out-of-bounds" in error.get()
+        assert np.isnan(rows[0]).all()
+        assert_close(rows[1], TABLE[3])
+    assert checked(jnp.array([-1, 3]))[0].get() is None
+
+
+def test_max_norm_scales_only_the_long_rows():
+    table = jnp.array([[3.0, 4.0], [0.3, 0.4], [0.0, 0.0]])
+    rows = tfl.embedding_lookup(table, [[0, 1, 2]], max_norm=1.0)
+    assert_close(rows, np.array([[[0.6, 0.8], [0.3, 0.4], [0, 0]]]))
+    gradient = tfl.grad(lambda t: tfl.embedding_lookup(t, [0, 2], max_norm=5).sum())(table)
+    assert_close(gradient.values, np.array([[0.16, -0.12], [1, 1]]))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_long_bags_of_narrow_floats_sum_in_float32(dtype):
+    ids = integers(0, 3, 4096)
+    for bags in (
+        tfl.embedding_bag(jnp.ones((3, 1), dtype), ids[None]),
+        tfl.embedding_bag(jnp.ones((3, 1), dtype), ids, segment_ids=0 * ids),
+    ):
+        assert (bags.dtype, bags.tolist()) == (dtype, [[4096]])
+
+
+def test_narrow_ids_reach_only_their_own_row():
+    table = jnp.arange(1000.0)
+    assert tfl.embedding_lookup(table, np.uint8([255]), padding_id=-1).tolist() == [255]
+    assert tfl.embedding_lookup(table, np.uint32([7]), padding_id=-1).tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: tfl.embedding_lookup(TABLE, [12]), ValueError, r"ids holds 12, outside \[0, 12\)"),
+        (lambda: tfl.embedding_lookup(TABLE, [-1]), ValueError, "never wrap"),
+        (lambda: tfl.embedding_lookup(TABLE, [1.0]), TypeError, "ids must hold integers"),
+        (lambda: tfl.embedding_lookup(TABLE, [1], max_norm=-1), ValueError, "max_norm"),
+        (lambda: tfl.embedding_bag(TABLE, [[1]], combiner="max"), ValueError, "combiner"),
+        (lambda: tfl.embedding_bag(TABLE, [[1]], [1.0]), ValueError, "weights"),
+        (lambda: tfl.embedding_bag(TABLE, [1], segment_ids=[0, 1]), ValueError, "one length"),
+        (
+            lambda: tfl.embedding_bag(TABLE, [1], segment_ids=[2], num_segments=2),
+            ValueError,
+            "segment_ids holds 2",
+        ),
+        (
+            lambda: jax.jit(lambda s: tfl.embedding_bag(TABLE, [1], segment_ids=s))(jnp.array([0])),
+            ValueError,
+            "pass num_segments",
+        ),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

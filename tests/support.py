@@ -1,0 +1,53 @@
+"""Checks that many tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tensorflow_lite_py as tfl
+
+MIB = 2**20
+
+
+def is_sparse(leaf):
+    return isinstance(leaf, tfl.IndexedSlices)
+
+
+def densify(tree):
+    return jax.tree.map(lambda x: x.to_dense() if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def numpy_dense(values, indices, shape):
+    """What an IndexedSlices stands for, worked out in float64 NumPy."""
+    dense = np.zeros((shape[0] + 1, *shape[1:]))
+    np.add.at(dense, np.asarray(indices), np.asarray(values, np.float64))
+    return dense[:-1]
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    actual, expected = densify(actual), densify(expected)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, e = jax.random.key_data(a), jax.random.key_data(e)
+        assert np.shape(a) == np.shape(e)
+        wide = np.complex128 if np.iscomplexobj(e) else np.float64
+        np.testing.assert_allclose(np.asarray(a, wide), np.asarray(e, wide), rtol, atol)
+
+
+def normal(seed, *shape, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(dtype))
+
+
+def integers(seed, high, *shape):
+    return jnp.asarray(np.random.default_rng(seed).integers(0, high, shape, np.int32))
+
+
+def struct(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def temporaries(function, *args, donate=()):
+    """Bytes of scratch memory in the compiled program."""
+    compiled = jax.jit(function, donate_argnums=donate).lower(*args).compile()
+    return compiled.memory_analysis().temp_size_in_bytes

@@ -1,0 +1,89 @@
+"""Every public op lowers for GPUs and TPUs, with no call back to the host."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import tensorflow_lite_py as tfl
+from tensorflow_lite_py import metrics, optimizers
+from tests.recommender_step import make_step
+from tests.support import densify, struct
+
+TABLE, ROWS, IDS = struct(10**5, 8), struct(512, 8), struct(512, dtype=jnp.int32)
+
+
+def slices(rows, ids):
+    return tfl.IndexedSlices(rows, ids, TABLE.shape)
+
+
+def with_gradient(op):
+    return jax.value_and_grad(lambda x, *rest: op(x, *rest).sum())
+
+
+def pooled(pool):
+    return with_gradient(
+        lambda x: pool(x.reshape(2, 16, 16, 8), 1.44, key=jax.random.key(0)).output
+    )
+
+
+def trained(grad, tx, wrap=lambda step: step, dtype=jnp.float32):
+    def step(table, rows, ids):
+        params = dict.fromkeys(["users", "items"], table.astype(dtype))
+        return wrap(make_step(grad, tx))(params, tx.init(params), (ids, ids + 1, ids + 2))
+
+    return step
+
+
+def measured(metric):
+    return lambda t, r, i: metric(i.reshape(8, 64), i.reshape(8, 64) + 1, r[:8, 0])
+
+
+CLIPPED = optax.chain(optimizers.clip_by_global_norm(1.0), optimizers.sparse_adagrad(0.1))
+STOCK = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
+OPS = {
+    "coalesce": lambda t, r, i: t + slices(r, i).coalesce(),
+    "embedding_lookup": lambda t, r, i: with_gradient(
+        lambda t: tfl.embedding_lookup(t, i, max_norm=1)
+    )(t),
+    "embedding_bag": lambda t, r, i: with_gradient(
+        lambda t: tfl.embedding_bag(t, i[None], padding_id=0)
+    )(t),
+    "clip_by_value": lambda t, r, i: with_gradient(tfl.clip_by_value)(r, -1, 1),
+    "clip_by_value_gradient": lambda t, r, i: tfl.clip_by_value_gradient(t, -1, 1, slices(r, i)),
+    "clip_by_norm": lambda t, r, i: with_gradient(tfl.clip_by_norm)(r, 1.0),
+    "clip_by_average_norm": lambda t, r, i: tfl.clip_by_average_norm(slices(r, i), 1),
+    "global_norm": lambda t, r, i: tfl.global_norm([t, slices(r, i)]),
+    "fractional_avg_pool": lambda t, r, i: pooled(tfl.fractional_avg_pool)(r),
+    "fractional_max_pool": lambda t, r, i: pooled(tfl.fractional_max_pool)(r),
+    "sparse_apply_adagrad": lambda t, r, i: tfl.sparse_apply_adagrad(t, t, 0.1, r, i),
+    "GroupedPrecision": measured(metrics.GroupedPrecision()),
+    "GroupedRecall": measured(metrics.GroupedRecall()),
+    "PrecisionAtK": lambda t, r, i: metrics.PrecisionAtK(3)(r, i, exclude=i),
+    "RecallAtK": lambda t, r, i: metrics.RecallAtK(3)(r, i),
+    "the main step": trained(tfl.value_and_grad, CLIPPED),
+    "the main step in bfloat16": trained(tfl.value_and_grad, CLIPPED, dtype=jnp.bfloat16),
+    "row_sparse": trained(jax.value_and_grad, STOCK, tfl.row_sparse),
+    "sparse": trained(tfl.value_and_grad, optimizers.sparse(STOCK)),
+    "lazy": trained(tfl.value_and_grad, optimizers.lazy(optax.adam(0.1))),
+}
+
+
+def host_calls(function, platform):
+    exported = jax.export.export(jax.jit(function), platforms=[platform])(TABLE, ROWS, IDS)
+    return re.findall(
+        r"@\w*callback|stablehlo\.(?:send|recv|infeed|outfeed)", exported.mlir_module()
+    )
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", OPS)
+def test_lowers_with_no_host_callback(name, platform):
+    assert host_calls(lambda *arrays: densify(OPS[name](*arrays)), platform) == []
+
+
+def test_a_host_callback_would_be_noticed():
+    with pytest.raises((ValueError, NotImplementedError), match=r"callback|lowering platform"):
+        host_calls(lambda t, r, i: jax.pure_callback(abs, ROWS, r), "cuda")
