@@ -1,0 +1,38 @@
+"""State that an earlier release stored still loads, by path, and still means the same."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tensorflow_lite_py as tfl
+from tests.support import assert_close
+
+STORED = json.loads((Path(__file__).parent / "stored/states_v1.json").read_text())
+
+
+def restored(name, template):
+    leaves, structure = jax.tree.flatten_with_path(template)
+    stored = {path: jnp.array(x["value"], x["dtype"]) for path, x in STORED[name].items()}
+    expected = {jax.tree_util.keystr(path): (x.shape, x.dtype) for path, x in leaves}
+    assert {path: (x.shape, x.dtype) for path, x in stored.items()} == expected
+    return jax.tree.unflatten(structure, [stored[path] for path in expected])
+
+
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_adagrad(rowwise):
+    """Stored after one step from 0, with a gradient of [3, 3] on row 1."""
+    tx = tfl.optimizers.sparse_adagrad(lambda count: 1.0 + count, 0.0, 0.0, rowwise=rowwise)
+    state = restored("rowwise" if rowwise else "adagrad", tx.init({"table": jnp.zeros((2, 2))}))
+    updates, _ = tx.update({"table": jnp.full((2, 2), 4.0)}, state)
+    assert_close(updates["table"], -2 * np.array([[1, 1], [0.8, 0.8]]))
+
+
+def test_metric():
+    """Stored after 70,000 hits among 140,000 predictions, then one more hit of weight 10,000.5."""
+    metric = tfl.metrics.GroupedPrecision()
+    state = metric.update(restored("metric", metric.init()), [[1]], [[2]])
+    assert_close(metric.compute(state), 80_000.5 / 150_001.5, 2e-7, 0)
