@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a noisy machine slows them all alike."""
 
+import gc
 import importlib
 import statistics
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+
+import jax
 
 OURS = "tfl"
 
@@ -27,7 +30,8 @@ class Result:
     def __str__(self) -> str:
         first = next(iter(self.milliseconds.values()))
         rows = [
-            f"  {name:<34}{ms:10.3f} ms {ms / first:8.2f}×" for name, ms in self.milliseconds.items()
+            f"  {name:<34}{ms:10.3f} ms {ms / first:8.2f}×"
+            for name, ms in self.milliseconds.items()
         ]
         return "\n".join([self.work, *rows])
 
@@ -41,8 +45,24 @@ def peer(module: str) -> ModuleType | None:
         return None
 
 
+def cpu_peer(module: str) -> ModuleType | None:
+    """Like `peer`, for a library that is installed for the CPU alone."""
+    if jax.default_backend() == "cpu":
+        return peer(module)
+    print(f"skipped {module}: it would run on the CPU, and JAX on a {jax.default_backend()}")
+    return None
+
+
+def run_suite(name: str) -> list[Result]:
+    return importlib.import_module(f"benchmarks.{name}").run()
+
+
 def race(
-    work: str, contenders: dict[str, Contender], rounds: int = 12, turn_seconds: float = 0.12
+    work: str,
+    contenders: dict[str, Contender],
+    rounds: int = 12,
+    turn_seconds: float = 0.12,
+    warm_up: int = 3,
 ) -> Result:
     """Prints and returns each contender's median time. Ratios are to the first contender."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -55,8 +75,9 @@ def race(
         contenders[name].run(*arguments)
         return time.perf_counter() - start
 
+    gc.collect()  # frees the last race's tables
     for name in contenders:
-        for _ in range(3):
+        for _ in range(warm_up):
             call(name)
     for _ in range(rounds):
         for name in contenders:

@@ -1,0 +1,74 @@
+"""Runs the benchmarks, and writes their figures as JSON and as a chart."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+from matplotlib.figure import Figure
+
+from benchmarks.harness import OURS, Result, run_suite
+
+SUITES = ["training", "wrapping", "scaling", "ops", "pooling", "eager"]
+PACKAGES = {"jax", "optax", "flax", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
+PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2"}
+
+
+def setting() -> dict[str, object]:
+    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "machine": platform.machine(),
+        "python": platform.python_version(),
+        "versions": {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
+    }
+
+
+def draw(results: list[Result], path: Path) -> None:
+    """One panel for each training step, with this library beside its peers."""
+    figure = Figure(figsize=(9, 0.85 * len(results)), layout="constrained")
+    for axes, result in zip(figure.subplots(len(results) // 2, 2).flat, results, strict=True):
+        times = {k: ms for k, ms in result.milliseconds.items() if k in PEERS or k.startswith(OURS)}
+        colors = [PEERS.get(name, "#2f5d9e") for name in times]
+        axes.bar_label(axes.barh(list(times), list(times.values()), color=colors), fmt=" %.1f ms")
+        axes.set_title(result.work, loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.25 * max(times.values())))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    flags = parser.parse_args()
+    if unknown := set(flags.suites) - set(SUITES):
+        parser.error(f"no suite named {', '.join(unknown)}; choose from {', '.join(SUITES)}")
+
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave GPU memory to PyTorch
+    suites = flags.suites or SUITES
+    # A process for each suite, because the peers do not give all their memory back.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        results = dict(zip(suites, pool.map(run_suite, suites), strict=True))
+
+    flags.out.mkdir(parents=True, exist_ok=True)
+    figures = {name: list(map(dataclasses.asdict, found)) for name, found in results.items()}
+    (flags.out / "benchmarks.json").write_text(json.dumps(setting() | figures, indent=1) + "\n")
+    if "training" in results:
+        draw(results["training"], flags.out / "benchmarks.png")
+    print(f"Wrote the figures to {flags.out}")
+
+
+if __name__ == "__main__":
+    main()

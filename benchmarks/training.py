@@ -1,0 +1,73 @@
+"""Whole training steps: the main job, and its variations."""
+
+import math
+from dataclasses import replace
+
+import optax
+
+import tensorflow_lite_py as tfl
+from benchmarks import jax_steps, peer_steps
+from benchmarks.harness import OURS, Contender, Result, race
+from benchmarks.work import LEARNING_RATE, Table, Work
+
+MIXED_TABLES = tuple(
+    Table(rows, 16, lookups, bag=True)
+    for rows, lookups in zip(
+        [10**6] * 4 + [10**5] * 6 + [10**4] * 6 + [1000] * 5 + [100] * 5,
+        [20, 5, 1, 1, 10, 5, 3, 1, 1, 1, 5, 3, 2, 1, 1, 1, 3, 2, 1, 1, 1, 2, 1, 1, 1, 1],
+        strict=True,
+    )
+)
+
+
+def race_steps(title: str, entrants: dict[str, Contender | None], **options: int) -> Result:
+    contenders = {name: entrant for name, entrant in entrants.items() if entrant}
+    losses = {name: float(c.run(*c.prepare(0))) for name, c in contenders.items()}
+    if not math.isclose(min(losses.values()), max(losses.values()), rel_tol=1e-3):
+        raise AssertionError(f"{title}: the contenders' first losses differ: {losses}")
+    return race(title, contenders, **options)
+
+
+def peers(work: Work) -> dict[str, Contender | None]:
+    return {
+        "TensorFlow": peer_steps.tensorflow(work),
+        "PyTorch": peer_steps.pytorch(work),
+        "FBGEMM": peer_steps.fbgemm(work),
+    }
+
+
+def main_step(work: Work, ids: str) -> Result:
+    ours = {OURS: jax_steps.by_grad(work), f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True)}
+    dense = {"dense optax": jax_steps.stock(work, wrap=False)}
+    return race_steps(f"Main step, {ids} ids", ours | peers(work) | dense, rounds=24)
+
+
+def rowwise(work: Work, ids: str) -> Result:
+    ours = jax_steps.by_grad(work, tfl.optimizers.sparse_adagrad(LEARNING_RATE, rowwise=True))
+    entrants = {OURS: ours, "FBGEMM": peer_steps.fbgemm(work, rowwise=True)}
+    return race_steps(f"Row-wise Adagrad, {ids} ids", entrants)
+
+
+def lazy_adam(work: Work, ids: str) -> Result:
+    ours = jax_steps.by_grad(work, tfl.optimizers.lazy(optax.adam(1e-3)))
+    entrants = {OURS: ours, "PyTorch": peer_steps.pytorch(work, lazy_adam=True)}
+    return race_steps(f"Lazy Adam, {ids} ids", entrants)
+
+
+def bags(work: Work, ids: str) -> Result:
+    work = replace(work, tables=(Table(10**6, lookups=20, bag=True), Table(10**6, lookups=2)))
+    return race_steps(f"Bags of 20, {ids} ids", {OURS: jax_steps.by_grad(work)} | peers(work))
+
+
+def mixed_tables(work: Work, ids: str) -> Result:
+    work = replace(work, tables=MIXED_TABLES, mlp=True)
+    ours = {OURS: jax_steps.by_grad(work), f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True)}
+    return race_steps(f"26 tables and an MLP, {ids} ids", ours | peers(work))
+
+
+def run() -> list[Result]:
+    return [
+        benchmark(Work(zipf=ids == "Zipf"), ids)
+        for benchmark in (main_step, rowwise, lazy_adam, bags, mixed_tables)
+        for ids in ("Zipf", "uniform")
+    ]
