@@ -4,6 +4,19 @@ from tensorflow_lite_py import distribute, metrics, optimizers
 from tensorflow_lite_py.autodiff._explain import explain
 from tensorflow_lite_py.autodiff._grad import grad, value_and_grad
 from tensorflow_lite_py.autodiff._row_sparse import row_sparse
+from tensorflow_lite_py.eager._checkpoint import (
+    latest_checkpoint,
+    restore_checkpoint,
+    save_checkpoint,
+)
+from tensorflow_lite_py.eager._function import function
+from tensorflow_lite_py.eager._get_variable import get_variable
+from tensorflow_lite_py.eager._optimizer import Optimizer
+from tensorflow_lite_py.eager._scopes import Reuse, VariableGetter, variable_scope
+from tensorflow_lite_py.eager._store import VariableStore
+from tensorflow_lite_py.eager._streaming_metric import StreamingMetric
+from tensorflow_lite_py.eager._tape import GradientTape
+from tensorflow_lite_py.eager._variable import Variable
 from tensorflow_lite_py.ops._clip_by_norm import (
     clip_by_average_norm,
     clip_by_global_norm,
@@ -17,7 +30,14 @@ from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices
 from tensorflow_lite_py.sparse._lookup import embedding_bag, embedding_lookup
 
 __all__ = [
+    "GradientTape",
     "IndexedSlices",
+    "Optimizer",
+    "Reuse",
+    "StreamingMetric",
+    "Variable",
+    "VariableGetter",
+    "VariableStore",
     "clip_by_average_norm",
     "clip_by_global_norm",
     "clip_by_norm",
@@ -29,11 +49,17 @@ __all__ = [
     "explain",
     "fractional_avg_pool",
     "fractional_max_pool",
+    "function",
+    "get_variable",
     "global_norm",
     "grad",
+    "latest_checkpoint",
     "metrics",
     "optimizers",
+    "restore_checkpoint",
     "row_sparse",
+    "save_checkpoint",
     "sparse_apply_adagrad",
     "value_and_grad",
+    "variable_scope",
 ]

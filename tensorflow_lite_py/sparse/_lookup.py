@@ -85,7 +85,7 @@ def embedding_bag(
             raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
         if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
             raise ValueError(
-                f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
+                f"weights must have the shape of ids, {ids.shape}, got {jnp.shape(weights)}."
             )
         if segment_ids is not None:
             segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)

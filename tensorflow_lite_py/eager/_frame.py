@@ -1,0 +1,108 @@
+"""The values of Variables while a function that uses them is being traced."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py.eager import _tracing
+
+if TYPE_CHECKING:
+    from tensorflow_lite_py.eager._variable import Variable
+
+
+class Frame:
+    """Reads and writes go here, so a trace that fails has changed no Variable.
+
+    The methods that take or give a value are what a frame for one replica overrides.
+    """
+
+    def __init__(self, may_create: bool) -> None:
+        self.may_create = may_create
+        self.trace = _tracing.Interceptor()
+        self.entries: dict[Variable, _tracing.StandIn] = {}  # what each holds when the call starts
+        self.written: dict[Variable, jax.Array] = {}
+        self.created: list[Variable] = []
+        self.initial: dict[Variable, jax.Array] = {}  # of new Variables, where that is traced
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        self.trace.parent_trace = _tracing.current_trace()
+        with _as_current(self), _tracing.under(self.trace):
+            yield
+
+    def stored(self, variable: Variable) -> jax.Array:
+        if variable in self.written:
+            return self.written[variable]
+        if variable not in self.entries:
+            self.entries[variable] = _tracing.StandIn(variable, self.stored_type(variable))
+        return _tracing.lifted(self.entries[variable], self.trace.parent_trace)
+
+    def stored_type(self, variable: Variable) -> Any:
+        return variable._stored_type
+
+    def value_type(self, variable: Variable) -> Any:
+        return variable._type
+
+    def load(self, variable: Variable) -> jax.Array:
+        return variable._placement.to_value(self.stored(variable))
+
+    def store(self, variable: Variable, value: jax.Array) -> None:
+        self.written[variable] = variable._placement.to_stored(value)
+
+    def initialise(self, variable: Variable, value: jax.Array) -> None:
+        self.store(variable, value)
+        self.initial[variable] = self.written[variable]
+
+    def differentiable(self, value: jax.Array) -> jax.Array:
+        """`value`, in the form that a tape should follow."""
+        return value
+
+    def check_watched(self, value: jax.Array) -> None:
+        """Raises if a tape should not follow the array."""
+
+    def agreed(self, variable: Variable, operand: Any) -> Any:
+        """What a write of `operand` applies, once the replicas have combined theirs."""
+        return operand
+
+    def summed(self, tree: PyTree) -> PyTree:
+        """The replicas' total."""
+        return tree
+
+    def adds_up(self, variable: Variable) -> bool:
+        """Whether each replica can keep its own running sum in the Variable."""
+        return True
+
+
+class _ThreadState(threading.local):
+    frame: Frame | None = None
+
+
+_STATE = _ThreadState()
+
+
+def current_frame() -> Frame | None:
+    return _STATE.frame
+
+
+@contextlib.contextmanager
+def _as_current(frame: Frame | None) -> Iterator[None]:
+    enclosing, _STATE.frame = _STATE.frame, frame
+    try:
+        yield
+    finally:
+        _STATE.frame = enclosing
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Steps out of every trace and tape, to compute real values."""
+    mesh = jax.sharding.get_abstract_mesh()
+    outside = jax.sharding.AbstractMesh((), ()) if mesh.manual_axes else mesh
+    with _as_current(None), jax.core.eval_context(), jax.sharding.use_abstract_mesh(outside):
+        yield

@@ -1,0 +1,192 @@
+"""`jax.jit` for code that reads and writes Variables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+
+from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py.eager import _tracing
+from tensorflow_lite_py.eager._frame import Frame, current_frame
+from tensorflow_lite_py.eager._program import Program, stage
+from tensorflow_lite_py.eager._variable import is_variable, locked, writing
+
+Fn = TypeVar("Fn", bound=Callable[..., Any])
+
+
+@overload
+def function(fn: Fn, *, donate: bool = True) -> Fn: ...
+@overload
+def function(*, donate: bool = True) -> Callable[[Fn], Fn]: ...
+def function(fn: Any = None, *, donate: bool = True) -> Any:
+    """Compiles `fn`, which may read and write Variables, optimizers and streaming metrics.
+
+    Arrays and Python numbers among the arguments are traced. Anything else, Variables and booleans
+    included, selects a compiled version. `fn` may make Variables on its first call only.
+
+    Args:
+        fn: the function. Leave it out to get a decorator.
+        donate: update Variables in place. If false, each written Variable is copied and the call
+            waits for its result, so a call that fails leaves them all as they were.
+
+    >>> total = tfl.Variable(0.0)
+    >>> add = tfl.function(lambda x: total.assign_add(x.sum()))
+    >>> add(jnp.ones(3)).item(), add(jnp.ones(3)).item(), total.item()
+    (3.0, 6.0, 6.0)
+    """
+    if fn is None:
+        return functools.partial(function, donate=donate)
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r}.")
+    return Function(fn, donate)
+
+
+class Function:
+    def __init__(self, fn: Callable[..., PyTree], donate: bool = True) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._donate = fn, donate
+        self._tracing = threading.RLock()
+        # Keyed by the objects among the arguments, such as `self`: each has its own first call.
+        self._versions: dict[Hashable, dict[Hashable, _Compiled]] = {}
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
+        if current_frame() is not None or _tracing.surroundings().base is not _tracing.EAGER:
+            return jax.tree.map(lambda read: read, self._fn(*args, **kwargs))  # already compiling
+        compiled, arguments = self._compiled_for(args, kwargs)
+        if _tracing.current_trace() is _tracing.EAGER:
+            return compiled.call_eagerly(arguments, self._donate)
+        return compiled.call_transformed(arguments)
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program that this call would run, as `jax.jit(...).lower` gives it."""
+        compiled, arguments = self._compiled_for(args, kwargs)
+        return compiled.lower(arguments, self._donate)
+
+    def _compiled_for(self, args: Any, kwargs: Any) -> tuple[_Compiled, list[Any]]:
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
+        arguments = list(filter(is_traced, leaves))
+        owners = tuple(_identity(x) for x in leaves if not (is_traced(x) or _is_option(x)))
+        key = (
+            structure,
+            tuple(jax.typeof(x) if is_traced(x) else x if _is_option(x) else None for x in leaves),
+            jax.enable_x64.value,
+            jax.default_matmul_precision.value,
+            jax.sharding.get_abstract_mesh(),
+        )
+        if compiled := self._versions.get(owners, {}).get(key):
+            return compiled, arguments
+
+        def call(*tracers: Any) -> PyTree:
+            supply = iter(tracers)
+            args, kwargs = structure.unflatten(next(supply) if is_traced(x) else x for x in leaves)
+            return self._fn(*args, **kwargs)
+
+        with self._tracing:
+            if compiled := self._versions.get(owners, {}).get(key):
+                return compiled, arguments
+            program = stage(call, arguments, frame := Frame(owners not in self._versions))
+            if frame.created:
+                # Later calls take the path on which the Variables exist, so that one is compiled.
+                program.initialise(arguments)
+                program = stage(call, arguments, Frame(may_create=False))
+            compiled, versions = _Compiled(program), self._versions_of(owners)
+            if not any(isinstance(x, jax.core.Tracer) for x in program.captured):
+                versions[key] = compiled
+        return compiled, arguments
+
+    def _versions_of(self, owners: tuple[Any, ...]) -> dict[Hashable, _Compiled]:
+        if owners not in self._versions:
+            self._versions[owners] = {}
+            for owner in owners:
+                if isinstance(owner, _ById):
+                    owner.when_gone(functools.partial(_forget, weakref.ref(self), owners))
+        return self._versions[owners]
+
+
+class _Compiled:
+    def __init__(self, program: Program) -> None:
+        self._program, self._captured = program, program.captured
+        written = set(program.writes)
+        updated = self._updated = [v for v in program.reads if v in written]
+        only_read = self._only_read = [v for v in program.reads if v not in written]
+        writes = self._writes = list(dict.fromkeys([*updated, *program.writes]))
+        self._all = sorted({*written, *only_read}, key=id)
+
+        def tfl_function(old: Any, read: Any, captured: Any, arguments: Any) -> Any:
+            stored = dict(zip([*updated, *only_read], [*old, *read], strict=True))
+            outputs, new = program.run([stored[v] for v in program.reads], captured, arguments)
+            # XLA gives each donated buffer to the first output of its type, so these come first.
+            by_variable = dict(zip(program.writes, new, strict=True))
+            return [by_variable[v] for v in writes], outputs
+
+        self._jitted = {False: jax.jit(tfl_function), True: jax.jit(tfl_function, donate_argnums=0)}
+
+    def call_eagerly(self, arguments: Sequence[Any], donate: bool) -> PyTree:
+        with locked(self._all):
+            read = [v._stored() for v in self._only_read]
+            old = [v._owned() if donate else v._stored() for v in self._updated]
+            new, outputs = self._jitted[bool(donate)](old, read, self._captured, arguments)
+            if not donate:
+                jax.block_until_ready((new, outputs))
+            for variable, stored in zip(self._writes, new, strict=True):
+                variable._commit(stored)
+        return self._program.rebuild(outputs)
+
+    def call_transformed(self, arguments: Sequence[Any]) -> PyTree:
+        """Under a tape, `vmap` or `grad`, which may keep the old values: nothing is donated."""
+        with locked(self._all):
+            old, read = ([v._read(raw=True) for v in vs] for vs in (self._updated, self._only_read))
+            new, outputs = self._jitted[False](old, read, self._captured, arguments)
+            with writing(self._writes, new):
+                jax.block_until_ready(new)
+                for variable, stored in zip(self._writes, new, strict=True):
+                    variable._commit(stored, shared=True)
+        return self._program.rebuild(outputs)
+
+    def lower(self, arguments: Sequence[Any], donate: bool) -> jax.stages.Lowered:
+        old, read = ([v._stored() for v in vs] for vs in (self._updated, self._only_read))
+        return self._jitted[bool(donate)].lower(old, read, self._captured, arguments)
+
+
+def is_traced(leaf: Any) -> bool:
+    return type(leaf) in (int, float, complex) or is_array(leaf)
+
+
+def _is_option(leaf: Any) -> bool:
+    return isinstance(leaf, bool | str | bytes)
+
+
+class _ById:
+    """Stands for an object in a key, without keeping it alive if that can be helped."""
+
+    def __init__(self, target: Any) -> None:
+        self._id, self._target = id(target), target
+
+    def when_gone(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(TypeError):  # it allows no weak reference, so stays held
+            self._target = weakref.ref(self._target, lambda _: callback())
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ById) and other._id == self._id
+
+
+def _identity(leaf: Any) -> Hashable:
+    return _ById(leaf) if type(leaf).__hash__ in (None, object.__hash__) else leaf
+
+
+def _forget(function: weakref.ref[Function], owners: Hashable) -> None:
+    if alive := function():
+        alive._versions.pop(owners, None)

@@ -1,0 +1,200 @@
+"""The trace behind a tape. It follows ordinary arrays by identity, and builds the graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+
+from tensorflow_lite_py.autodiff._jaxprs import opened
+from tensorflow_lite_py.eager import _backprop, _pullbacks, _tracing
+from tensorflow_lite_py.eager._backprop import Node, Op
+from tensorflow_lite_py.eager._tracing import under
+from tensorflow_lite_py.eager._variable import Variable, is_differentiable
+
+
+class Recorder(_tracing.Interceptor):
+    listens = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recording = False
+        self.leaves: dict[Variable, Node] = {}
+        self._followed: dict[int, tuple[Node, weakref.ref[Any]]] = {}
+
+    def release(self) -> None:
+        self.recording = False
+        self.leaves.clear()
+        self._followed.clear()
+
+    def node_of(self, value: Any) -> Node | None:
+        entry = self._followed.get(id(value))
+        return entry and entry[0]
+
+    def follow(self, value: Any, node: Node) -> None:
+        followed, key = self._followed, id(value)
+        followed[key] = node, weakref.ref(value, lambda _: followed.pop(key, None))
+
+    def nodes(self) -> list[Node]:
+        """Those of every Variable and live array."""
+        return [*self.leaves.values(), *(node for node, _ in list(self._followed.values()))]
+
+    def output_of(self, op: Op, value: jax.Array, position: int = 0) -> jax.Array:
+        value = self._unfollowed(value)
+        self.follow(value, (op, position))
+        return value
+
+    def watch_variable(self, variable: Variable) -> Node:
+        if variable not in self.leaves:
+            self.leaves[variable] = _backprop.leaf()
+        return self.leaves[variable]
+
+    def watches(self, variable: Variable) -> bool:
+        return self.recording and (variable.trainable or variable in self.leaves)
+
+    def note_read(self, variable: Variable, value: jax.Array) -> None:
+        if self.watches(variable):
+            self.follow(value, _backprop.same_as(self.watch_variable(variable)))
+
+    def on_renamed(self, old: Any, new: Any) -> None:
+        if self.recording and (node := self.node_of(old)):
+            self.follow(new, node)
+
+    def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        captured = _tracing.captured_by(params)
+        nodes = list(map(self.node_of, operands))
+        captures_followed = any(map(self.node_of, captured))
+        if not (captures_followed or any(nodes)):
+            return super().on_primitive(primitive, operands, params)
+        call = _pullbacks.as_list(primitive, params)
+        if not self.recording or primitive.name == "stop_gradient":
+            with under(self.parent_trace):
+                outputs = list(map(self._unfollowed, call(*operands)))
+        elif captures_followed:
+            outputs = self._inline(primitive, operands, params)
+        else:
+            self._check_visible(primitive, [*operands, *captured])
+            followed = tuple(node is not None for node in nodes)
+            with under(self.parent_trace):
+                if primitive.name == "device_put":
+                    linearized = _pullbacks.linearize_call(call, operands, followed)
+                else:
+                    linearized = _linearize(primitive, operands, params, followed)
+            outputs = self._record(nodes, *linearized)
+        return outputs if primitive.multiple_results else outputs[0]
+
+    def on_custom_call(
+        self, body: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        nodes = list(map(self.node_of, operands))
+        if not self.recording:
+            outputs = super().on_custom_call(body, call, operands)
+            return list(map(self._unfollowed, outputs))
+        if not any(nodes):
+            # The rule covers the operands alone, so what the body closes over is recorded plainly.
+            if self.parent_trace is _tracing.EAGER:
+                with under(self):
+                    return body(*operands)
+            with under(_Guard(self)):
+                return call(*operands)
+        unfollowed = list(map(self._unfollowed, operands))
+        with under(guard := _Guard(self)):
+            followed = tuple(node is not None for node in nodes)
+            linearized = _pullbacks.linearize_call(call, unfollowed, followed)
+        guard.check(linearized[0])
+        return self._record(nodes, *linearized)
+
+    def _record(
+        self,
+        nodes: Sequence[Node | None],
+        outputs: Sequence[Any],
+        floats: Sequence[int],
+        pullback: _pullbacks.Pullback,
+    ) -> list[Any]:
+        op, outputs = Op([node for node in nodes if node], pullback), list(outputs)
+        for position in floats:
+            if isinstance(outputs[position], jax.Array):  # not a Python or NumPy constant
+                outputs[position] = self.output_of(op, outputs[position], position)
+        return outputs
+
+    def _unfollowed(self, value: Any) -> Any:
+        """An op may return one of its operands, which must not become the op's output too."""
+        return _tracing.alias(value, self.parent_trace) if id(value) in self._followed else value
+
+    def _inline(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        """Runs a jitted function op by op, which brings what it closes over into sight."""
+        if primitive.name != "jit":
+            raise TypeError(
+                f"A jitted function inside {primitive.name} closes over an array that the tape "
+                "follows, so its gradient would be lost. Pass the array as an argument."
+            )
+        with under(self):
+            return jax.core.eval_jaxpr(*opened(params["jaxpr"]), *operands)
+
+    def _check_visible(self, primitive: Any, inputs: Sequence[Any]) -> None:
+        if primitive.ref_primitive or any(isinstance(x, jax.Ref) for x in inputs):
+            raise TypeError(
+                "A tape cannot follow a value through a jax.Ref. Keep the ref inside one jitted "
+                "function, or pass the value through jax.lax.stop_gradient first."
+            )
+        if primitive.name == "broadcast_in_dim" and _tracing.fills_outside_primitives():
+            raise TypeError(
+                "A tape cannot follow the fill value of a jnp.full that is placed on given "
+                "devices. Write jnp.zeros_like(x) + value."
+            )
+
+
+def _linearize(
+    primitive: Any, operands: Sequence[Any], params: dict[str, Any], followed: tuple[bool, ...]
+) -> _pullbacks.Linearized:
+    try:
+        return _pullbacks.linearize_primitive(primitive, operands, params, followed)
+    except _pullbacks.NotDifferentiable as error:
+        cause = error.__cause__
+    outputs = _pullbacks.as_list(primitive, params)(*operands)
+    message = (
+        f"The gradient has to pass through {params.get('name', primitive.name)}, which JAX cannot "
+        f"differentiate: {cause}\nPut it behind jax.lax.stop_gradient, or give it a custom_vjp."
+    )
+    floats = [i for i, x in enumerate(outputs) if is_differentiable(jax.typeof(x))]
+    return outputs, floats, _backprop.refusal(message)
+
+
+class _Guard(_tracing.Interceptor):
+    """Stands in for a recorder inside a function with a custom rule, which covers only operands."""
+
+    listens = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.parent_trace)
+        self._recorder, self.watches = recorder, recorder.watches
+
+    def note_read(self, variable: Variable, value: jax.Array) -> None:
+        self._recorder.note_read(variable, value)
+
+    def check(self, values: Sequence[Any]) -> None:
+        if any(map(self._recorder.node_of, values)):
+            self._refuse()
+
+    def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if primitive.name == "stop_gradient":
+            return self._recorder.on_primitive(primitive, operands, params)
+        self.check([*operands, *_tracing.captured_by(params)])
+        return super().on_primitive(primitive, operands, params)
+
+    def on_custom_call(
+        self, body: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        self.check(operands)
+        if self.parent_trace is not _tracing.EAGER:
+            return super().on_custom_call(body, call, operands)
+        with under(self):
+            return body(*operands)
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError(
+            "A custom_jvp or custom_vjp function closes over a Variable or an array that the tape "
+            "follows, and its rule gives that no gradient. Pass it as an argument."
+        )

@@ -1,0 +1,127 @@
+"""Keeps a functional metric's state in Variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py.eager._frame import current_frame, eagerly
+from tensorflow_lite_py.eager._names import distinct_names, joined, path_name
+from tensorflow_lite_py.eager._placement import default_placement, placing
+from tensorflow_lite_py.eager._scopes import current_scope
+from tensorflow_lite_py.eager._store import collection_names, current_store
+from tensorflow_lite_py.eager._variable import Variable, assign_all, writing
+
+
+class StreamingMetric:
+    """A metric that accumulates over calls of `update`.
+
+    Made inside a store, it joins four collections with its Variables and its `result`, `update`
+    and `reset` methods, so that one loop reads or resets every metric.
+
+    Args:
+        metric: any object with `init()`, `update(state, ...)` and `compute(state)`.
+
+    >>> precision = tfl.StreamingMetric(tfl.metrics.GroupedPrecision())
+    >>> precision.update([[1, 2]], [[1, 2]])
+    >>> precision.update([[3, 4]], [[3, 5]])
+    >>> precision.result().item()
+    0.75
+    """
+
+    def __init__(
+        self,
+        metric: Any,
+        *,
+        variables_collections: Iterable[str] = ("metric_variables",),
+        values_collections: Iterable[str] = ("metric_values",),
+        updates_collections: Iterable[str] = ("metric_updates",),
+        resets_collections: Iterable[str] = ("metric_resets",),
+    ) -> None:
+        if isinstance(metric, type) or not all(
+            callable(getattr(metric, method, None)) for method in ("init", "update", "compute")
+        ):
+            raise TypeError(
+                "metric must be an object with init, update and compute, like "
+                f"tfl.metrics.GroupedPrecision(); got {metric!r}."
+            )
+        for_variables = collection_names(variables_collections, "variables_collections")
+        methods = [
+            (collection_names(values_collections, "values_collections"), self.result),
+            (collection_names(updates_collections, "updates_collections"), self.update),
+            (collection_names(resets_collections, "resets_collections"), self.reset),
+        ]
+        self.metric, store = metric, current_store()
+        self.name = joined(current_scope().name, getattr(metric, "name", None) or "metric")
+        if store is not None:
+            self.name = distinct_names([*store._metric_names, self.name])[-1]
+        with eagerly():
+            leaves, self._structure = jax.tree.flatten_with_path(metric.init())
+            placement = default_placement().for_sums()
+            if not placement.stores_value:
+                self._check_state_is_sums()
+        self._keys = [path_name(path) or "state" for path, _ in leaves]
+        names = [joined(self.name, key) for key in self._keys]
+        if store is not None and (taken := store._variables.keys() & names):
+            raise ValueError(f"The store already holds {sorted(taken)}. Rename the metric.")
+        with placing(placement):
+            self._variables = [
+                Variable(value, trainable=False, name=name)
+                for name, (_, value) in zip(names, leaves, strict=True)
+            ]
+        if store is not None:
+            store._metric_names.append(self.name)
+            store._variables.update(zip(names, self._variables, strict=True))
+            for variable in self._variables:
+                store._join(for_variables, variable)
+            for collections, method in methods:
+                store._join(collections, method)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(self._variables)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Counts one more batch. The arguments are those of the metric's `update`."""
+        args, kwargs = jax.tree.map(lambda read: read, (args, kwargs))
+        with writing(self._variables, args, kwargs) as frame:
+            if frame and not all(map(frame.adds_up, self._variables)):
+                raise ValueError(
+                    f"The metric {self.name!r} has one state for all replicas. Make it inside "
+                    "strategy.scope(), which gives each replica its own."
+                )
+            self._assign(self.metric.update(self._state(), *args, **kwargs))
+
+    def result(self) -> jax.Array:
+        """The value over everything counted since the last `reset`, by every replica."""
+        state, frame = self._state(), current_frame()
+        return self.metric.compute(frame.summed(state) if frame else state)
+
+    def reset(self) -> None:
+        with writing(self._variables):
+            self._assign(self.metric.init())
+
+    def _state(self) -> PyTree:
+        return self._structure.unflatten(variable.value for variable in self._variables)
+
+    def _assign(self, state: PyTree) -> None:
+        assign_all(self._variables, self._structure.flatten_up_to(state))
+
+    def _check_state_is_sums(self) -> None:
+        """Replicas' states are added. A state that starts above 0, or a maximum, would go wrong."""
+        empty = self.metric.init()
+        ones = jax.tree.map(jnp.ones_like, empty)
+
+        def total(state: PyTree) -> float:
+            return sum(float(jnp.abs(leaf).sum()) for leaf in jax.tree.leaves(state))
+
+        merges = hasattr(self.metric, "merge")
+        if total(empty) or (merges and total(self.metric.merge(ones, ones)) != 2 * total(ones)):
+            raise ValueError(
+                f"The state of the metric {self.name!r} is not sums that start at 0, so replicas "
+                "cannot add theirs up. Make and update it outside the strategy."
+            )

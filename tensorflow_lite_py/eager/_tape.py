@@ -1,0 +1,231 @@
+"""TensorFlow's gradient tape, for plain `jax.numpy` code."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from tensorflow_lite_py._arrays import PyTree, vary_over, varying_axes
+from tensorflow_lite_py.eager import _backprop, _tracing
+from tensorflow_lite_py.eager._backprop import Node
+from tensorflow_lite_py.eager._frame import current_frame
+from tensorflow_lite_py.eager._recorder import Recorder
+from tensorflow_lite_py.eager._variable import is_differentiable, is_variable
+from tensorflow_lite_py.sparse._indexed_slices import is_sparse, with_values
+from tensorflow_lite_py.sparse._rows import ordered_after
+
+Unconnected = Literal["none", "zero"]
+
+_OWN_GRADIENT = (
+    "A tape does not record its own gradient. For higher derivatives, call gradient inside the "
+    "block of a second tape that encloses the first."
+)
+
+
+class GradientTape:
+    """Records the operations in its block on trainable Variables and on watched arrays.
+
+    Values stay real arrays, so the block may print them and branch on them.
+
+    Args:
+        persistent: allow more than one call of `gradient` or `jacobian`.
+
+    >>> table = tfl.Variable(jnp.ones((1000, 4)))
+    >>> with tfl.GradientTape() as tape:
+    ...     loss = jnp.sum(table[jnp.array([7, 2])] ** 2)
+    >>> tape.gradient(loss, table).indices.tolist()
+    [7, 2]
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._recorder = Recorder()
+        self._persistent, self._spent = persistent, False
+        self._block: Any = None
+
+    def __enter__(self) -> GradientTape:
+        self._check_unspent()
+        if self._block is not None:
+            raise RuntimeError("This tape is already recording. Nest a second tape instead.")
+        self._recorder.parent_trace = _tracing.current_trace()
+        self._block = _tracing.under(self._recorder)
+        self._block.__enter__()
+        self._recorder.recording = True
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        block, self._block = self._block, None
+        self._recorder.recording, self._recorder.parent_trace = False, None
+        block.__exit__(*exception)
+
+    def __del__(self) -> None:
+        self._recorder.release()
+
+    def watch(self, tree: PyTree) -> None:
+        """Follows the arrays and Variables in `tree` from here on."""
+        self._check_unspent()
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=is_variable)
+        for path, leaf in leaves:
+            name = f"The value{jax.tree_util.keystr(path)} to watch"
+            _check_floats(leaf, name)
+            if is_variable(leaf) and not leaf._placement.stores_value:
+                raise TypeError(f"{name} is replica-local, so has no gradient. Watch its .value.")
+            if not is_variable(leaf) and (frame := current_frame()):
+                frame.check_watched(leaf)
+        for _, leaf in leaves:
+            if is_variable(leaf):
+                self._recorder.watch_variable(leaf)
+            elif self._recorder.node_of(leaf) is None:
+                self._recorder.follow(leaf, _backprop.leaf())
+
+    @contextlib.contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """What the block computes is a constant to this tape."""
+        if self._block is None:
+            raise RuntimeError("This tape is not recording: call stop_recording inside its block.")
+        with self._paused():
+            yield
+
+    def gradient(
+        self,
+        target: PyTree,
+        sources: PyTree,
+        output_gradients: PyTree = None,
+        unconnected_gradients: Unconnected = "none",
+    ) -> PyTree:
+        """The gradient of the sum of `target`, in the structure of `sources`.
+
+        A source that was read only through row lookups gets an `IndexedSlices`.
+
+        Args:
+            target: an array or a pytree of them.
+            sources: a pytree of Variables, watched arrays, and arrays computed from them.
+            output_gradients: weights for `target`, in its structure. `None` stands for ones.
+            unconnected_gradients: what a source that `target` does not depend on gets: `"none"`
+                or `"zero"`.
+        """
+        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
+        targets, target_structure = jax.tree.flatten(target, is_leaf=is_variable)
+        weights = [None] * len(targets)
+        if output_gradients is not None:
+            try:
+                weights = target_structure.flatten_up_to(output_gradients)
+            except ValueError as error:
+                raise ValueError(f"output_gradients must match target: {error}") from None
+        with self._paused():
+            seeds = [
+                (self._target_node(x), _seed(x, w)) for x, w in zip(targets, weights, strict=True)
+            ]
+            gradients = _backprop.backpropagate([(n, seed) for n, seed in seeds if n], nodes)
+            traced = [x for x in targets if isinstance(x, jax.core.Tracer)]
+            for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
+                if gradient is None and unconnected_gradients == "zero":
+                    gradients[index] = jnp.zeros_like(source)
+                elif is_sparse(gradient) and traced:
+                    # The target follows every lookup, so a later in-place update will too.
+                    gradients[index] = with_values(gradient, ordered_after(gradient.values, traced))
+        return structure.unflatten(self._finish(gradients))
+
+    def jacobian(
+        self, target: jax.Array, sources: PyTree, unconnected_gradients: Unconnected = "none"
+    ) -> PyTree:
+        """For each source, a dense array of shape `target.shape + source.shape`."""
+        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
+        node = self._target_node(target)
+
+        def one_row(weights: jax.Array) -> list[Any]:
+            seeds = [(node, _seed(target, weights.reshape(target.shape)))] if node else []
+            gradients = _backprop.backpropagate(seeds, nodes)
+            return [x.to_dense() if is_sparse(x) else x for x in gradients]
+
+        with self._paused():
+            jacobians = jax.vmap(one_row)(jnp.eye(math.prod(target.shape), dtype=target.dtype))
+            for index, (rows, source) in enumerate(zip(jacobians, leaves, strict=True)):
+                if rows is not None:
+                    jacobians[index] = rows.reshape(target.shape + source.shape)
+                elif unconnected_gradients == "zero":
+                    jacobians[index] = jnp.zeros(target.shape + source.shape, source.dtype)
+        return structure.unflatten(self._finish(jacobians))
+
+    def _sources(self, sources: PyTree, unconnected: str) -> tuple[list[Any], Any, list[Any]]:
+        self._check_unspent()
+        if unconnected not in ("none", "zero"):
+            raise ValueError(
+                f"unconnected_gradients must be 'none' or 'zero', got {unconnected!r}."
+            )
+        with_paths, structure = jax.tree.flatten_with_path(sources, is_leaf=is_variable)
+        nodes = []
+        for path, source in with_paths:
+            if is_variable(source):
+                nodes.append(self._recorder.leaves.get(source))
+            elif node := self._recorder.node_of(source):
+                nodes.append(node)
+            else:
+                raise ValueError(
+                    f"sources{jax.tree_util.keystr(path)} is not a Variable, and this tape did not "
+                    "follow it. Call tape.watch on it before it is used. A Variable passed into "
+                    "jax.jit arrives as an array; tfl.function keeps it a Variable."
+                )
+        return [source for _, source in with_paths], structure, nodes
+
+    def _target_node(self, target: Any) -> Node | None:
+        _check_floats(target, "target")
+        recorder = self._recorder
+        return recorder.watch_variable(target) if is_variable(target) else recorder.node_of(target)
+
+    def _finish(self, results: list[Any]) -> list[Any]:
+        if not self._persistent:
+            self._spent = True
+            self._recorder.release()
+        elif self._recorder.recording:
+            # How they depend on the sources was not recorded, so they must not pass for constants.
+            op = _backprop.Op(self._recorder.nodes(), _backprop.refusal(_OWN_GRADIENT))
+            results = jax.tree.map(
+                lambda x: self._recorder.output_of(op, x) if is_differentiable(x) else x, results
+            )
+        return results
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_recording, self._recorder.recording = self._recorder.recording, False
+        try:
+            yield
+        finally:
+            self._recorder.recording = was_recording and not self._spent
+
+    def _check_unspent(self) -> None:
+        if self._spent:
+            raise RuntimeError(
+                "This tape has given its one gradient and freed its record. Ask for all sources "
+                "in one call, or use GradientTape(persistent=True)."
+            )
+
+
+def _check_floats(value: Any, name: str) -> None:
+    if not (isinstance(value, jax.Array) or is_variable(value)):
+        raise TypeError(
+            f"{name} must be a JAX array or a Variable, got {type(value).__name__}. A tape cannot "
+            "follow Python numbers or NumPy arrays: convert with jnp.asarray, and use the result."
+        )
+    if not is_differentiable(value):
+        raise TypeError(f"{name} must hold floats, got {value.dtype}. Cast it with .astype.")
+
+
+def _seed(target: Any, weights: Any) -> jax.Array:
+    if weights is None:
+        return _ones_like(target)
+    weights = jnp.asarray(weights.to_dense() if is_sparse(weights) else weights, target.dtype)
+    if weights.shape != target.shape:
+        raise ValueError(
+            f"output_gradients must have its target's shape, {target.shape}; got {weights.shape}."
+        )
+    return weights if is_variable(target) else vary_over(weights, varying_axes(target))
+
+
+@jax.jit
+def _ones_like(x: jax.Array) -> jax.Array:
+    return vary_over(jnp.ones_like(x), varying_axes(x))

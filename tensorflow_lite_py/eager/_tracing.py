@@ -1,0 +1,211 @@
+"""Everything that depends on JAX's `Trace` protocol, which changes between releases.
+
+An `Interceptor` is a trace with no tracer class: it sees every primitive, while values stay what
+they were. A `StandIn` is how a Variable gets into a jaxpr that JAX may cache.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad
+
+from tensorflow_lite_py.autodiff._jaxprs import opened
+
+Trace = Any
+under = core.set_current_trace
+
+with jax.core.eval_context():
+    EAGER: Trace = core.find_top_trace(())
+
+# These run the user's function on every call. Any other trace is taken to cache what it sees.
+_TRANSFORMS = frozenset({"BatchTrace", "JVPTrace", "LinearizeTrace"})
+
+
+def current_trace() -> Trace:
+    return core.find_top_trace(())
+
+
+class StandIn(jax.core.Tracer):
+    """A constant of a jaxpr that means "this Variable's value when the jaxpr runs".
+
+    JAX passes tracer constants as operands, however deep they were met. So an interceptor sees
+    the stand-in each time a cached jaxpr runs, and puts the current value in its place.
+    """
+
+    __slots__ = ("variable",)
+
+    def __init__(self, variable: Any, aval: Any) -> None:
+        super().__init__(_NEVER_CURRENT, aval)
+        self.variable = variable
+
+    def full_lower(self) -> NoReturn:
+        """Called when the stand-in is about to be computed with: nothing replaced it."""
+        raise TypeError(
+            f"A function given to jax.jit, scan, cond or the like closes over "
+            f"{self.variable._label}. JAX caches such functions, so it would miss later "
+            "assignments. Wrap the outermost call in tfl.function, or pass the Variable as an "
+            "argument."
+        )
+
+
+_NEVER_CURRENT = jax.core.Trace()
+
+
+def lifted(stand_in: StandIn, trace: Trace) -> jax.Array:
+    return trace.stage_value(stand_in)
+
+
+class Interceptor(jax.core.Trace):
+    """Hands every primitive on to its parent, with stand-ins replaced. Subclasses do more."""
+
+    listens = False  # to reads of Variables
+
+    def __init__(self, parent: Trace = None) -> None:
+        super().__init__()
+        self.parent_trace = parent
+        self.requires_low = False  # lowering here would discard custom derivative rules
+
+    def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        with under(self.parent_trace):
+            return primitive.bind(*operands, **params)
+
+    def on_custom_call(
+        self, body: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        """`call` runs `body` with its custom derivative rule attached."""
+        with under(self.parent_trace):
+            return call(*operands)
+
+    def on_renamed(self, old: Any, new: Any) -> None:
+        """JAX replaced a value with an equal one, without running a primitive."""
+
+    def _resolved(self, operands: Sequence[Any]) -> Sequence[Any]:
+        if StandIn not in map(type, operands):
+            return operands
+        with under(self):
+            return [x.variable._read(for_jaxpr=True) if type(x) is StandIn else x for x in operands]
+
+    def stage_value(self, value: Any) -> Any:
+        (value,) = self._resolved([value])
+        with under(self.parent_trace):
+            staged = self.parent_trace.stage_value(value)
+        if staged is not value:
+            self.on_renamed(value, staged)
+        return staged
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        return self.on_primitive(primitive, self._resolved(operands), params)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, body: Any, jvp: Any, operands: Any, /, **params: Any
+    ) -> Any:
+        call = partial(primitive.bind, subfuns=(body, jvp), **params)
+        return self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+
+    def process_custom_vjp_call(
+        self,
+        primitive: Any,
+        body: Any,
+        forward: Any,
+        backward: Any,
+        operands: Any,
+        /,
+        **params: Any,
+    ) -> Any:
+        call = partial(primitive.bind, subfuns=(body, forward, backward), **params)
+        return self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+
+    def process_call(self, primitive: Any, body: Any, operands: Any, params: Any, /) -> Any:
+        with under(self):
+            return body.call_wrapped(*operands)
+
+    def process_shard_map(self, primitive: Any, body: Any, operands: Any, **params: Any) -> Any:
+        """Becomes one jitted call, whose operands include all that the body closes over."""
+        trees = []
+
+        def call(*operands: Any) -> list[Any]:
+            trees.append(primitive.bind(*operands, subfuns=(body,), **params))
+            return list(trees[0])
+
+        with under(self):
+            jaxpr, constants = opened(jax.make_jaxpr(call)(*operands))
+            outputs = jax.jit(partial(jax.core.eval_jaxpr, jaxpr))(constants, *operands)
+        return trees[0].update(outputs)
+
+
+class Surroundings(NamedTuple):
+    tapes: list[Any]  # those opened since `base`, innermost first
+    base: Trace  # EAGER, the interceptor of a tfl.function, or a trace that builds a jaxpr
+
+
+def surroundings() -> Surroundings:
+    trace, tapes = current_trace(), []
+    while trace is not EAGER:
+        if isinstance(trace, Interceptor) and trace.listens:
+            tapes.append(trace)
+        elif type(trace).__name__ not in _TRANSFORMS:
+            break
+        trace = trace.parent_trace
+    return Surroundings(tapes, trace)
+
+
+def is_transformed(value: Any) -> bool:
+    """Whether the value belongs to a `vmap` or a `grad` that is under way."""
+    return isinstance(value, jax.core.Tracer) and type(value._trace).__name__ in _TRANSFORMS
+
+
+def alias(value: Any, trace: Trace) -> jax.Array:
+    """The same value as a new object, since tapes tell values apart by identity."""
+    if trace is not EAGER:
+        with under(trace):
+            return jax.lax.convert_element_type(jnp.copy(value), value.dtype)
+    sharding = value.sharding
+    pieces = [value] if sharding.num_devices == 1 else [x.data for x in value.addressable_shards]
+    return type(value)(value.aval, sharding, pieces, value.committed, True)
+
+
+def symbolic_zero(aval: Any) -> Any:
+    """A cotangent that a pullback skips. An array of zeros would turn an inf into a NaN."""
+    return ad.Zero(aval.to_tangent_aval())
+
+
+_CAPTURED: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def captured_by(params: dict[str, Any]) -> list[Any]:
+    """The arrays and refs that a primitive's jaxprs hold as constants, at any depth."""
+    found = []
+    for param in params.values():
+        for jaxpr in param if type(param) is tuple else (param,):
+            if type(jaxpr) in (core.Jaxpr, core.ClosedJaxpr):
+                if (captured := _CAPTURED.get(jaxpr)) is None:
+                    captured = _CAPTURED[jaxpr] = _constants_of(jaxpr)
+                found += captured
+    return found
+
+
+def _constants_of(closed: Any) -> list[Any]:
+    jaxpr, constants = opened(closed)
+    atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+    own = [*constants, *(atom.val for atom in atoms if isinstance(atom, core.Literal))]
+    nested = [x for eqn in jaxpr.eqns for x in captured_by(eqn.params)]
+    return [x for x in own if isinstance(x, jax.Array | jax.Ref)] + nested
+
+
+def fills_outside_primitives() -> bool:
+    """Whether `lax.full` is about to copy the current broadcast to devices by hand, unseen."""
+    frame: Any = sys._getframe()
+    for _ in range(12):
+        if (frame := frame.f_back) is None:
+            break
+        if frame.f_code is jax.lax.full.__code__:
+            return "broadcast_shape" in frame.f_locals
+    return False
