@@ -1,0 +1,216 @@
+"""How Variables are kept across replicas, and what reading and writing one means on a replica."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tensorflow_lite_py._arrays import PyTree, vary_over, varying_axes
+from tensorflow_lite_py.distribute._reduction import Reduction, all_reduce
+from tensorflow_lite_py.eager._frame import Frame
+from tensorflow_lite_py.eager._placement import Placement
+from tensorflow_lite_py.eager._variable import Variable
+from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+
+
+@dataclasses.dataclass(frozen=True)
+class Mirrored(Placement):
+    """One replicated array. With no reduction, the replicas must write the same value."""
+
+    reduction: Reduction | None = None
+
+    @classmethod
+    def over(cls, mesh: Mesh, reduction: Reduction | None) -> Mirrored:
+        return cls(NamedSharding(mesh, P()), reduction)
+
+    def for_initial(self, value: jax.Array, label: str) -> Placement:
+        _check_reducible(value, self.reduction, label)
+        if isinstance(value, jax.core.Tracer) or value.sharding.is_fully_replicated:
+            return self
+        return Placement(value.sharding)  # a table that is split stays split
+
+    def for_sums(self) -> Placement:
+        return ReplicaLocal.over(self.sharding.mesh, Reduction.SUM)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplicaLocal(Placement):
+    """A leading axis with one entry for each replica. The value is their reduction."""
+
+    reduction: Reduction = Reduction.SUM
+    stores_value: ClassVar[bool] = False
+
+    @classmethod
+    def over(cls, mesh: Mesh, reduction: Reduction) -> ReplicaLocal:
+        return cls(NamedSharding(mesh, P(*mesh.axis_names)), reduction)
+
+    def for_initial(self, value: jax.Array, label: str) -> Placement:
+        _check_reducible(value, self.reduction, label)
+        return self
+
+    def for_sums(self) -> Placement:
+        return dataclasses.replace(self, reduction=Reduction.SUM)
+
+    def to_stored(self, value: jax.Array) -> jax.Array:
+        mesh = self.sharding.mesh
+        if not isinstance(value, jax.core.Tracer):
+            value = jax.device_put(value, NamedSharding(mesh, P()))
+        return _spread(value, mesh, self.reduction)
+
+    def to_value(self, stored: jax.Array) -> jax.Array:
+        return combine(stored, self.sharding.mesh, self.reduction)
+
+
+class ReplicaFrame(Frame):
+    """One replica's view, inside `shard_map`, whose types tell what may differ between replicas."""
+
+    def __init__(self, mesh: Mesh, may_create: bool) -> None:
+        super().__init__(may_create)
+        self._mesh, self._axes = mesh, frozenset(mesh.axis_names)
+
+    def stored_type(self, variable: Variable) -> Any:
+        self._check_belongs(variable)
+        return _type_of(variable, self._axes if is_local(variable) else frozenset())
+
+    def value_type(self, variable: Variable) -> Any:
+        return _type_of(variable, self._axes)
+
+    def load(self, variable: Variable) -> jax.Array:
+        return self.stored(variable)
+
+    def store(self, variable: Variable, value: jax.Array) -> None:
+        self._check_belongs(variable)
+        if is_local(variable):
+            value = vary_over(value, self._axes)
+        elif varying_axes(value):
+            raise ValueError(
+                f"The replicas could write different values to {variable._label}, which they all "
+                "share. Make it in strategy.scope(reduction) or strategy.replica_local_scope("
+                "reduction), or combine the value with all_reduce first."
+            )
+        self.written[variable] = value
+
+    def initialise(self, variable: Variable, value: jax.Array) -> None:
+        raise TypeError(
+            f"Inside strategy.run, {variable._label} cannot start from a traced value. Pass a "
+            "function that returns the value, or make it (or build its optimizer) before the run."
+        )
+
+    def differentiable(self, value: jax.Array) -> jax.Array:
+        """JAX sums the gradient of a value that does not vary. Each replica is to get its own."""
+        return vary_over(value, self._axes)
+
+    def check_watched(self, value: jax.Array) -> None:
+        if not varying_axes(value):
+            raise ValueError(
+                "This array is the same on every replica, so its gradient would be summed over "
+                f"them. Watch jax.lax.pcast(x, {self._mesh.axis_names[0]!r}, to='varying') instead."
+            )
+
+    def agreed(self, variable: Variable, operand: Any) -> Any:
+        placement = variable._placement
+        if not isinstance(placement, Mirrored) or placement.reduction is None:
+            return operand
+        return self._reduced(operand, placement.reduction)
+
+    def summed(self, tree: PyTree) -> PyTree:
+        """A leaf that does not vary has been summed already, by `jax.grad` or `all_reduce`."""
+
+        def total(leaf: Any) -> Any:
+            varies = any(map(varying_axes, jax.tree.leaves(leaf)))
+            return self._reduced(leaf, Reduction.SUM) if varies else leaf
+
+        return jax.tree.map(total, tree, is_leaf=is_sparse)
+
+    def adds_up(self, variable: Variable) -> bool:
+        return is_local(variable)
+
+    def _reduced(self, x: Any, reduction: Reduction) -> Any:
+        x = jax.tree.map(lambda part: vary_over(part, self._axes), x)
+        return all_reduce(x, reduction, *self._axes)
+
+    def _check_belongs(self, variable: Variable) -> None:
+        sharding = variable._placement.sharding
+        if sharding is None:
+            return
+        if not (is_local(variable) or sharding.is_fully_replicated):
+            raise ValueError(
+                f"strategy.run would gather all of {variable._label}, which is split over devices, "
+                "on each replica. Use it in a tfl.function, without run."
+            )
+        if sharding.device_set != set(self._mesh.devices.flat):
+            raise ValueError(
+                f"The devices of {variable._label} are not this strategy's. Make it inside "
+                "strategy.scope()."
+            )
+
+
+def is_local(variable: Variable) -> bool:
+    return isinstance(variable._placement, ReplicaLocal)
+
+
+def as_mesh(mesh: Any) -> Mesh:
+    if mesh is None:
+        return Mesh(np.array(jax.devices()), ("replicas",))
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh or None, got {mesh!r}.")
+    if len(mesh.axis_names) != 1:
+        raise ValueError(f"mesh must have one axis, that of the replicas; got {mesh.axis_names}.")
+    return mesh
+
+
+def check_reduction(reduction: Any) -> None:
+    if not isinstance(reduction, Reduction):
+        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
+
+
+def split(x: jax.Array, mesh: Mesh) -> jax.Array:
+    """Over explicit axes, `shard_map` does not move its arguments itself."""
+    if not mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, P(*mesh.axis_names)))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def combine(tree: PyTree, mesh: Mesh, reduction: Reduction) -> PyTree:
+    """Reduces over the leading axis, which has one entry for each replica."""
+
+    def on_replica(tree: PyTree) -> PyTree:
+        return all_reduce(jax.tree.map(lambda x: x[0], tree), reduction, *mesh.axis_names)
+
+    tree = jax.tree.map(lambda x: split(x, mesh), tree)
+    return jax.shard_map(on_replica, mesh=mesh, in_specs=P(*mesh.axis_names), out_specs=P())(tree)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _spread(value: jax.Array, mesh: Mesh, reduction: Reduction) -> jax.Array:
+    def on_replica(value: jax.Array) -> jax.Array:
+        if reduction is Reduction.SUM:  # all on replica 0: dividing it up would lose integer counts
+            is_first = jax.lax.axis_index(*mesh.axis_names) == 0
+            value = jnp.where(is_first, value, jnp.zeros_like(value))
+        return value[None]
+
+    return jax.shard_map(on_replica, mesh=mesh, in_specs=P(), out_specs=P(*mesh.axis_names))(value)
+
+
+def _type_of(variable: Variable, axes: frozenset[Any]) -> Any:
+    make = lambda: vary_over(jnp.zeros(variable.shape, variable.dtype), axes)  # noqa: E731
+    return jax.make_jaxpr(make)().out_avals[0]
+
+
+def _check_reducible(value: jax.Array, reduction: Reduction | None, label: str) -> None:
+    kind = {Reduction.MEAN: jnp.inexact, Reduction.SUM: jnp.number}.get(
+        reduction or Reduction.FIRST
+    )
+    if kind is not None and not jnp.issubdtype(value.dtype, kind):
+        raise TypeError(
+            f"{reduction} does not keep {label} in {value.dtype}. Make it float32, or choose "
+            "another reduction."
+        )

@@ -1,0 +1,167 @@
+"""Data-parallel training with Variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py.distribute._reduction import Reduction
+from tensorflow_lite_py.distribute._replicas import (
+    Mirrored,
+    ReplicaFrame,
+    ReplicaLocal,
+    as_mesh,
+    check_reduction,
+    combine,
+    is_local,
+    split,
+)
+from tensorflow_lite_py.eager import _tracing
+from tensorflow_lite_py.eager._frame import Frame, current_frame
+from tensorflow_lite_py.eager._function import Function
+from tensorflow_lite_py.eager._placement import placing
+from tensorflow_lite_py.eager._program import Program, stage
+from tensorflow_lite_py.eager._variable import Variable, is_variable, writing
+from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+
+
+class MirroredStrategy:
+    """Runs a function on every device, each with its share of the batch and all the weights.
+
+    Args:
+        mesh: with one axis. By default, all devices of all processes along `"replicas"`.
+
+    >>> strategy = tfl.distribute.MirroredStrategy()
+    >>> sums = strategy.run(jnp.sum, jnp.arange(8.0))
+    >>> strategy.reduce(tfl.distribute.Reduction.SUM, sums).item()
+    28.0
+    """
+
+    def __init__(self, mesh: Mesh | None = None) -> None:
+        self.mesh = as_mesh(mesh)
+        self._compiled = Function(self._run)
+
+    @property
+    def num_replicas(self) -> int:
+        return self.mesh.size
+
+    def scope(self, reduction: Reduction | None = None) -> AbstractContextManager[None]:
+        """Variables made in the block are mirrored, and streaming metrics count per replica.
+
+        Args:
+            reduction: how the replicas' operands of a write in `run` combine. With `None`, a write
+                that could differ between them raises. Optimizers always sum gradients.
+        """
+        if reduction is not None:
+            check_reduction(reduction)
+        return placing(Mirrored.over(self.mesh, reduction))
+
+    def replica_local_scope(self, reduction: Reduction) -> AbstractContextManager[None]:
+        """Variables made in the block have a value for each replica, reduced when read outside."""
+        check_reduction(reduction)
+        return placing(ReplicaLocal.over(self.mesh, reduction))
+
+    def run(self, fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
+        """Calls `fn` on every replica, compiled as by `tfl.function`.
+
+        Arrays among the arguments are split along their leading axis; scalars, Variables and other
+        objects are shared. Each array of the result gains a leading axis over the replicas.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, got {fn!r}.")
+        return self._compiled(fn, args, kwargs)
+
+    def reduce(self, reduction: Reduction, x: PyTree) -> PyTree:
+        """Combines a result of `run` over its leading axis."""
+        check_reduction(reduction)
+        if isinstance(current_frame(), ReplicaFrame):
+            raise RuntimeError("reduce takes the result of run. Inside run, use all_reduce.")
+        for path, leaf in jax.tree.leaves_with_path(x):
+            if jnp.shape(leaf)[:1] != (self.num_replicas,):
+                raise ValueError(
+                    f"x{jax.tree_util.keystr(path)} must have one entry for each of the "
+                    f"{self.num_replicas} replicas, as a result of run does; got shape "
+                    f"{jnp.shape(leaf)}."
+                )
+        return combine(x, self.mesh, reduction)
+
+    def _run(self, fn: Callable[..., PyTree], args: Any, kwargs: Any) -> PyTree:
+        frame = current_frame()
+        nested = isinstance(frame, ReplicaFrame)
+        if frame is None or nested or _tracing.surroundings().base is not frame.trace:
+            raise RuntimeError(
+                "strategy.run cannot be called inside another run, jax.jit, scan or cond. Call it "
+                "eagerly or inside a tfl.function."
+            )
+        self._check_divides(args, kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
+        arrays = [split(x, self.mesh) if x.ndim else x for x in leaves if is_array(x)]
+        specs = [self._spec(x.ndim > 0) for x in arrays]
+
+        def call(*shares: jax.Array) -> PyTree:
+            supply = iter(shares)
+            args, kwargs = structure.unflatten(next(supply) if is_array(x) else x for x in leaves)
+            with self.scope():
+                return fn(*args, **kwargs)
+
+        return self._execute(self._stage(call, arrays, specs, frame), arrays, specs, frame)
+
+    def _stage(
+        self, call: Callable[..., PyTree], arrays: list[Any], specs: list[P], frame: Frame
+    ) -> Program:
+        """Traces `call` for one replica, which tells what Variables `shard_map` must be given."""
+        replica, programs = ReplicaFrame(self.mesh, frame.may_create), []
+
+        def on_replica(shares: list[jax.Array]) -> None:
+            programs.append(stage(call, shares, replica))
+
+        mapped = jax.shard_map(on_replica, mesh=self.mesh, in_specs=(specs,), out_specs=None)
+        jax.eval_shape(mapped, arrays)
+        frame.created += replica.created
+        return programs[0]
+
+    def _execute(self, program: Program, arrays: list[Any], specs: list[P], frame: Frame) -> PyTree:
+        def on_replica(stored: Sequence[jax.Array], shares: Sequence[jax.Array]) -> Any:
+            own = [x[0] if is_local(v) else x for v, x in zip(program.reads, stored, strict=True)]
+            outputs, new = program.run(own, program.captured, shares)
+            new = [x[None] if is_local(v) else x for v, x in zip(program.writes, new, strict=True)]
+            return new, [jnp.asarray(x)[None] for x in outputs]
+
+        new, outputs = jax.shard_map(
+            on_replica,
+            mesh=self.mesh,
+            in_specs=(self._specs(program.reads), specs),
+            out_specs=(self._specs(program.writes), self._spec(True)),
+        )([variable._read(raw=True) for variable in program.reads], arrays)
+        with writing(program.writes, new):
+            frame.written.update(zip(program.writes, new, strict=True))
+        return program.rebuild(outputs)
+
+    def _spec(self, is_split: bool) -> P:
+        return P(*self.mesh.axis_names) if is_split else P()
+
+    def _specs(self, variables: Sequence[Variable]) -> list[P]:
+        return [self._spec(is_local(variable)) for variable in variables]
+
+    def _check_divides(self, args: Any, kwargs: Any) -> None:
+        whole = lambda x: is_variable(x) or is_sparse(x)  # noqa: E731
+        for kind, tree in ("args", args), ("kwargs", kwargs):
+            for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=whole):
+                name = kind + jax.tree_util.keystr(path)
+                if is_sparse(leaf):
+                    raise TypeError(f"{name} is an IndexedSlices. Pass its values and indices.")
+                if is_array(leaf) and leaf.ndim and (pad := -len(leaf) % self.num_replicas):
+                    raise ValueError(
+                        f"{name} has {len(leaf)} rows, which {self.num_replicas} replicas cannot "
+                        "share evenly. Pad the batch, and give the padding zero weight in the loss "
+                        "and the metrics:\n"
+                        f"    weights = jnp.pad(jnp.ones({len(leaf)}), (0, {pad}))\n"
+                        f"    x = jnp.pad(x, [(0, {pad})] + [(0, 0)] * (x.ndim - 1))"
+                    )

@@ -1,0 +1,230 @@
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, Mesh
+
+import tensorflow_lite_py as tfl
+from tensorflow_lite_py.distribute import MirroredStrategy, Reduction, all_reduce, shard_table
+
+RANDOM = np.random.default_rng(0)
+START = [RANDOM.normal(size=shape).astype(np.float32) for shape in [(16, 4), (4, 5)]]
+BATCHES = RANDOM.integers(0, 6, (3, 16), np.int32)  # so ids repeat across replicas
+TX = optax.chain(optax.clip_by_global_norm(4.0), optax.adagrad(0.3))
+
+
+def strategy_of(count, axis_type=AxisType.Auto):
+    return MirroredStrategy(Mesh(jax.devices("cpu")[:count], "replicas", axis_types=(axis_type,)))
+
+
+def scores_and_loss(table, head, ids):
+    scores = tfl.embedding_lookup(table, ids) @ head
+    return scores, jnp.sum((scores - jax.nn.one_hot(ids % 5, 5)) ** 2)
+
+
+@functools.cache
+def on_one_device():
+    """Plain JAX and optax, with the metric counted in NumPy."""
+
+    @jax.jit
+    def step(params, state, ids):
+        loss, gradients = jax.value_and_grad(lambda p: scores_and_loss(*p, ids)[1])(params)
+        updates, state = TX.update(gradients, state)
+        return optax.apply_updates(params, updates), state, loss
+
+    params, state, hits = START, TX.init(START), 0
+    for ids in BATCHES:
+        hits += np.sum((params[0][ids] @ params[1]).argmax(1) == ids % 5)
+        params, state, loss = step(params, state, ids)
+    return params, loss, hits / BATCHES.size
+
+
+class Job:
+    def __init__(self, strategy, start=START):
+        with strategy.scope():
+            self.variables = [tfl.Variable(x) for x in start]
+            self.optimizer = tfl.Optimizer(TX)
+            self.metric = tfl.StreamingMetric(tfl.metrics.PrecisionAtK(1))
+        self.state = [self.variables, self.optimizer, self.metric]
+
+    def step(self, ids):
+        with tfl.GradientTape() as tape:
+            scores, loss = scores_and_loss(*self.variables, ids)
+        gradients = tape.gradient(loss, self.variables)
+        self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))
+        self.metric.update(scores, ids % 5)
+        return loss
+
+    def check(self):
+        params, _, precision = on_one_device()
+        for variable, expected in zip(self.variables, params, strict=True):
+            np.testing.assert_allclose(variable, expected, atol=1e-5)
+        np.testing.assert_allclose(self.metric.result(), precision, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "axis_type", "compiler"),
+    [
+        (1, AxisType.Auto, lambda f: f),
+        (2, AxisType.Explicit, tfl.function),
+        (4, AxisType.Auto, tfl.function),
+        (8, AxisType.Explicit, lambda f: f),
+    ],
+)
+def test_training_equals_the_run_on_one_device(count, axis_type, compiler):
+    strategy = strategy_of(count, axis_type)
+    job = Job(strategy)
+    step = compiler(lambda ids: strategy.reduce(Reduction.SUM, strategy.run(job.step, ids)))
+    losses = [step(ids) for ids in BATCHES]
+    job.check()
+    np.testing.assert_allclose(losses[-1], on_one_device()[1], rtol=1e-5)
+    assert strategy.num_replicas == len(job.variables[0].value.devices()) == count
+
+
+def test_a_run_resumes_on_other_device_counts_and_with_a_split_table(tmp_path):
+    for number, (count, ids) in enumerate(zip([8, 4, 2], BATCHES, strict=True)):
+        strategy, split = strategy_of(count), count == 4
+        job = Job(strategy, [shard_table(START[0], strategy.mesh), START[1]] if split else START)
+        job.optimizer.build(job.variables)
+        if number:
+            tfl.restore_checkpoint(tmp_path, job.state)
+        if split:
+            tfl.function(job.step)(ids)
+            for table in job.variables[0], job.optimizer.variables[0]:
+                assert table.value.addressable_shards[0].data.shape == (4, 4)
+        else:
+            strategy.run(job.step, ids)
+        tfl.save_checkpoint(tmp_path, number, job.state)
+    job.check()
+
+
+def test_a_step_exchanges_rows_and_copies_no_table():
+    strategy = strategy_of(4)
+    job = Job(strategy, [np.ones((50_000, 4), np.float32), START[1]])
+    compiled = tfl.function(lambda ids: strategy.run(job.step, ids)).lower(BATCHES[0]).compile()
+    collectives = re.findall(r"= (.*?) all-(?:reduce|gather)\(", compiled.as_text())
+    assert collectives and not any("50000" in shapes for shapes in collectives)
+    memory, table_bytes = compiled.memory_analysis(), 50_000 * 4 * 4
+    assert memory.temp_size_in_bytes < table_bytes / 10
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < table_bytes / 10
+
+
+def by_tape(v, x):
+    with tfl.GradientTape() as tape:
+        loss = jnp.sum(v * x)
+    return tape.gradient(loss, v)
+
+
+def through_a_scan(v, x):
+    with tfl.GradientTape() as tape:
+        loss = jax.lax.map(lambda item: v * item, x).sum()
+    return tape.gradient(loss, v)
+
+
+def of_the_total(v, x):
+    with tfl.GradientTape() as tape:
+        loss = all_reduce(jnp.sum(v * x), Reduction.SUM, "replicas")
+    return tape.gradient(loss, v)
+
+
+@pytest.mark.parametrize(
+    ("gradient_of", "per_replica"),
+    [
+        (by_tape, [1, 5]),
+        (tfl.function(by_tape), [1, 5]),
+        (through_a_scan, [1, 5]),
+        (of_the_total, [1, 5]),
+        (lambda v, x: jax.grad(lambda w: jnp.sum(w * x))(v), [6, 6]),
+        (lambda v, x: all_reduce(by_tape(v, x), Reduction.SUM, "replicas"), [6, 6]),
+    ],
+)
+def test_gradients_are_summed_exactly_once(gradient_of, per_replica):
+    strategy, optimizer = strategy_of(2), tfl.Optimizer(optax.sgd(1.0))
+    with strategy.scope(Reduction.MEAN):
+        v = tfl.Variable(0.0)
+
+    def step(x):
+        optimizer.apply_gradients([(gradient := gradient_of(v, x), v)])
+        return gradient
+
+    assert strategy.run(step, jnp.arange(4.0)).tolist() == per_replica
+    assert v == -6
+
+
+def test_a_tape_can_enclose_a_run():
+    strategy = strategy_of(2)
+    with strategy.scope():
+        v = tfl.Variable(3.0)
+
+    def slope():
+        with tfl.GradientTape() as tape:
+            total = strategy.reduce(
+                Reduction.SUM, strategy.run(lambda x: x * v * v, jnp.arange(4.0))
+            )
+        return tape.gradient(total, v)
+
+    assert slope() == tfl.function(slope)() == 6 * 6
+
+
+def test_arrays_are_split_and_the_rest_is_shared():
+    strategy, v = strategy_of(2), tfl.Variable([1.0, 10.0])
+
+    def f(batch, scale, variable, *, label):
+        return {
+            label: batch["x"] * scale * variable,
+            "rows": tfl.IndexedSlices(*batch.values(), (3,)),
+        }
+
+    batch = {"x": np.arange(4.0), "y": np.array([0, 1, 1, 1])}
+    result = strategy.run(f, batch, 2.0, v, label="out")
+    assert result["out"].tolist() == [[0, 20], [4, 60]]
+    reduced = {how: strategy.reduce(how, result) for how in Reduction}
+    assert [x["out"].tolist() for x in reduced.values()] == [[4, 80], [2, 40], [0, 20]]
+    assert reduced[Reduction.SUM]["rows"].to_dense().tolist() == [0, 6, 0]
+
+
+def test_variables_can_be_made_by_the_first_run():
+    strategy, traces = strategy_of(2), []
+
+    def f(x):
+        traces.append(x)
+        return x + tfl.get_variable("bias", shape=(), initializer=jax.nn.initializers.ones)
+
+    with tfl.VariableStore() as store:
+        assert [strategy.run(f, jnp.ones(2)).tolist() for _ in range(3)] == [[[2], [2]]] * 3
+    assert (len(traces), len(store.variables["bias"].value.devices())) == (2, 2)
+
+
+def test_the_padding_that_the_error_shows_works():
+    strategy, names = strategy_of(4), {"jnp": jnp, "x": jnp.ones((6, 3))}
+    with pytest.raises(ValueError, match=r"args\[0\] has 6 rows.*4 replicas") as raised:
+        strategy.run(jnp.sum, names["x"])
+    exec("\n".join(line.strip() for line in str(raised.value).splitlines()[1:3]), names)
+    sums = strategy.run(lambda x, weights: (weights @ (x + 1)).sum(), names["x"], names["weights"])
+    assert strategy.reduce(Reduction.SUM, sums) == 36
+
+
+def test_misuse_is_explained():
+    strategy, x = strategy_of(2), jnp.ones(2)
+    table = tfl.Variable(shard_table(START[0], strategy.mesh))
+    unscoped = tfl.StreamingMetric(tfl.metrics.GroupedPrecision())
+    with strategy_of(4).scope():
+        foreign = tfl.Variable(1.0)
+    for call, error, message in [
+        (lambda: strategy.run(lambda: table[0]), ValueError, "split over devices"),
+        (lambda: strategy.run(lambda: foreign + 1), ValueError, "not this strategy's"),
+        (lambda: strategy.run(lambda: unscoped.update([[1]], [[1]])), ValueError, "strategy.scope"),
+        (lambda: strategy.run(lambda: tfl.Variable(jnp.ones(2))), TypeError, "Pass a function"),
+        (lambda: strategy.run(lambda: tfl.GradientTape().watch(x * 1)), ValueError, "pcast"),
+        (lambda: strategy.run(lambda: strategy.run(jnp.sum, x)), RuntimeError, "another run"),
+        (lambda: jax.jit(lambda: strategy.run(jnp.sum, x))(), RuntimeError, "tfl.function"),
+        (lambda: strategy.reduce(Reduction.SUM, jnp.ones(3)), ValueError, "2 replicas"),
+        (lambda: strategy.reduce("sum", x), TypeError, "Reduction.SUM"),
+        (lambda: MirroredStrategy(jax.make_mesh((1, 1), ("a", "b"))), ValueError, "one axis"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
