@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tensorflow_lite_py as tfl
-from benchmarks.harness import OURS, Contender, Result, peer, race
+from benchmarks.harness import OURS, Contender, Result, cpu_peer, race
 
 HEADLINE = (16, 64, 64, 64), 1.44
 SIZES = [HEADLINE, ((64, 32, 32, 3), 1.44), ((8, 224, 224, 32), 1.44), ((16, 64, 64, 64), 3.3)]
@@ -96,7 +96,7 @@ def pytorch(torch: ModuleType, work: Work) -> Contender:
 
 
 def run() -> list[Result]:
-    tf, torch = peer("tensorflow"), peer("torch")
+    tf, torch = cpu_peer("tensorflow"), cpu_peer("torch")
     rng = np.random.default_rng(0)
     results = []
     for shape, ratio in SIZES:

@@ -80,6 +80,7 @@ def _parsed(text: pd.DataFrame, flags: argparse.Namespace) -> pd.DataFrame:
     table = text.mask(text == "")
     table["rating"] = pd.to_numeric(table["rating"], errors="coerce")
     table["time"] = pd.to_numeric(table["time"], errors="coerce")
+    table = table.replace([np.inf, -np.inf], np.nan)
     if table["time"].isna().all():
         table["time"] = pd.to_datetime(text["time"], format="ISO8601", utc=True, errors="coerce")
     wanted = {"rating": "a number like 4.5", "time": "a number, or a date like 2024-01-31"}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import as_floats, as_ids, check_not_negative, concrete, widen
@@ -46,8 +47,8 @@ def embedding_lookup(
         if max_norm is not None:
             as_floats(table, "table")
             check_not_negative(max_norm, "max_norm")
-            if jnp.ndim(max_norm) != 0:
-                raise ValueError(f"max_norm must be a scalar, got shape {jnp.shape(max_norm)}.")
+            if np.ndim(max_norm) != 0:
+                raise ValueError(f"max_norm must be a scalar, got shape {np.shape(max_norm)}.")
         return _lookup(table, ids, padding_id, max_norm)
 
 
@@ -85,7 +86,7 @@ def embedding_bag(
             raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
         if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
             raise ValueError(
-                f"weights must have the shape of ids, {ids.shape}, got {jnp.shape(weights)}."
+                f"weights must have the shape of ids, {ids.shape}, got {np.shape(weights)}."
             )
         if segment_ids is not None:
             segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)

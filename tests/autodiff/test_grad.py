@@ -64,6 +64,7 @@ LOOKUPS = {
     "indexing": lambda t, i: t[i],
     "take": lambda t, i: jnp.take(t, i, axis=0),
     "one traced id": lambda t, i: t[i[0, 0]],
+    "one id in a vector": lambda t, i: t[i[0, :1]],
     "twice": lambda t, i: t[i[0]] * t[i[1]],
     "vmap": lambda t, i: jax.vmap(lambda i: t[i], 1, 2)(i),
     "embedding_lookup": tfl.embedding_lookup,

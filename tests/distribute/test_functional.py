@@ -1,7 +1,5 @@
 """all_reduce and sharded tables give the single-device result, and exchange only rows."""
 
-import math
-import re
 from functools import partial
 
 import jax
@@ -13,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
+from benchmarks.traffic import exchanged_bytes
 from tensorflow_lite_py import optimizers
 from tensorflow_lite_py.distribute import Reduction, all_reduce, padded_rows, shard_table
 from tests.recommender_step import make_step, pairwise_loss, random_tables, train, triples
@@ -41,17 +40,6 @@ def loss(params, batch):
     user = tfl.embedding_lookup(params["users"], batch[0], max_norm=1.0)
     items = tfl.embedding_bag(params["items"], batch[1:].T, combiner="mean", padding_id=19)
     return jax.nn.softplus((user * items).sum(-1)).sum()
-
-
-def exchanged_bytes(compiled):
-    collectives = (
-        r"= (\(.*?\)|\S+) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)"
-    )
-    arrays = re.findall(r"(\w+)\[([\d,]*)\]", " ".join(re.findall(collectives, compiled.as_text())))
-    return sum(
-        (1 if kind == "pred" else 4) * math.prod(map(int, filter(None, shape.split(","))))
-        for kind, shape in arrays
-    )
 
 
 @pytest.mark.parametrize(

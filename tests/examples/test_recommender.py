@@ -78,6 +78,7 @@ def test_each_users_latest_fifth_is_held_out(load, text, flags):
         (CLEAN.replace("rating", "stars"), "no column 'rating'.*--rating-column"),
         (CLEAN.replace(",", ";"), "--sep"),
         (CLEAN.replace("99,2,", "99,two,"), "'rating' has 'two' in data row 31"),
+        (CLEAN.replace("99,2,", "99,inf,"), "'rating' has 'inf'"),
         (CLEAN.replace("1,99", ",99"), "'userId' has '' in data row 31"),
         (CLEAN.replace(",2,0", ",2,01/02/2024"), "'timestamp' has '01/02/2024'"),
         (CLEAN.replace("4.5", "4,5"), "as many fields"),
