@@ -65,7 +65,7 @@ def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
     total = sum_squares(None)
     reach = jnp.finfo(dtype).maxexp
     too_small = total < 2.0 ** (-reach * 15 // 32)
-    shift = (too_small.astype(jnp.int32) - jnp.isinf(total)) * (reach * 5 // 8)
+    shift = (too_small.astype(jnp.int32) - jnp.isinf(total).astype(jnp.int32)) * (reach * 5 // 8)
     scale = _power_of_two(shift, dtype)
     total = lax.cond((shift != 0).any(), lambda: sum_squares(scale), lambda: total)
     root = jnp.sqrt(total)

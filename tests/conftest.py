@@ -25,3 +25,16 @@ settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly(request):
+    """LLVM's optimiser takes most of the suite's time, and changes no buffer or fusion.
+
+    It stays on where rounding is what is tested, and in the examples' own processes.
+    """
+    tests_rounding = (
+        request.path.parent.name in ("metrics", "parity") or "clip" in request.path.name
+    )
+    on_cpu = jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", on_cpu and not tests_rounding)

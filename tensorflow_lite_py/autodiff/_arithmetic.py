@@ -69,7 +69,10 @@ def elementwise(
     if aval.shape and not interpreter.is_table(aval):
         return None
     by_row = [bool(aval.shape) and var.aval.shape[:1] == aval.shape[:1] for var in eqn.invars]
-    backgrounds = list(map(background_of, operands, by_row))
+    backgrounds = [  # an operand that is broadcast cannot be the array that the result patches
+        (background_of if var.aval.shape == aval.shape else _without_base)(x, is_by_row)
+        for x, var, is_by_row in zip(operands, eqn.invars, by_row, strict=True)
+    ]
     if not aval.shape and not all(background.fills for background in backgrounds):
         return None  # scalars are followed only while their value is known
 
@@ -205,11 +208,13 @@ def reduce(interpreter: Interpreter, eqn: Equation, x: Value) -> Results:
 
     height, scope, site = aval.shape[0], interpreter.scope, interpreter.site
     slots = sum(len(slots.ids) for slots in background.support)
-    if not (background.is_zero or (background.uniform and slots < height)):
+    # With no touched row to show it, an inf or NaN behind a zero has to be computed.
+    is_zero = background.is_zero and slots > 0
+    if not (is_zero or (background.uniform and slots < height)):
         return None
     selection = scope.select(background.support, height)
     rows, touched = scope.rows(x, selection, site), selection.ids < height
-    if sums and background.is_zero:
+    if sums and is_zero:
         rows = rows if isinstance(x, Rows) else zero_padding(selection.ids, rows, height)
         return [reducer(rows, axes)]
 

@@ -1,5 +1,6 @@
 """Rules for calls, branches and loops."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import vary_over
+from tensorflow_lite_py._arrays import vary_over, varying_axes
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results, add_parts
 from tensorflow_lite_py.autodiff._forms import (
@@ -59,12 +60,13 @@ def checkpoint(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Res
         return None
     values = dict(enumerate(operands))
     if eqn.params["differentiated"] and eqn.params["prevent_cse"]:
-        activations = {
-            index: x
-            for index, x in values.items()
-            if isinstance(x, jax.Array) and not interpreter.is_table(eqn.invars[index].aval)
-        }
-        values |= lax.optimization_barrier(activations)
+        # One barrier for each `shard_map` type, since a barrier makes its operands vary alike.
+        activations: dict[Any, dict[int, jax.Array]] = defaultdict(dict)
+        for index, x in values.items():
+            if isinstance(x, jax.Array) and not interpreter.is_table(eqn.invars[index].aval):
+                activations[varying_axes(x)][index] = x
+        for group in activations.values():
+            values |= lax.optimization_barrier(group)
     return call(interpreter, eqn, *values.values())
 
 
@@ -108,6 +110,7 @@ def cond(interpreter: Interpreter, eqn: Equation, index: Value, *operands: Value
         elif any(is_row_sparse(x) and x.background.support for x in sources):
             interpreter.scope.note(_ledger.DenseWork(output, interpreter.site))
         results.append(interpreter.related(output, *sources))
+    _note_reads(interpreter, operands, results)
     return results
 
 
@@ -199,7 +202,7 @@ def scan(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
             part = Part(Slots(ids), values)
             finals[i] = add_parts(interpreter, carry_avals[i], starts[i], (part,))
     results = [*(interpreter.related(finals[i], x) for i, x in enumerate(starts)), *ys]
-    _note_loop_reads(interpreter, constants, results)
+    _note_reads(interpreter, constants, results)
     return results
 
 
@@ -225,7 +228,8 @@ def _scan_layout(eqn: Equation) -> tuple[int, int] | None:
 def while_loop(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     """The trip count is unknown, so carries are dense; each iteration is still rewritten."""
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    if not interpreter.involves_tables(body):
+    batched = opened(test)[0].outvars[0].aval.shape  # by vmap, which has its own semantics
+    if batched or not interpreter.involves_tables(body):
         return None
     first_constant = eqn.params["cond_nconsts"]
     first_carry = first_constant + eqn.params["body_nconsts"]
@@ -242,8 +246,33 @@ def while_loop(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Res
         partial(run, body, wholes[first_constant:first_carry]),
         starts,
     )
-    _note_loop_reads(interpreter, wholes[:first_carry], finals)
+    _note_reads(interpreter, wholes[:first_carry], finals)
     return list(map(interpreter.related, finals, starts))
+
+
+def shard_map(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
+    """Operands and results are dense, and the body is rewritten."""
+    params = eqn.params
+    if not interpreter.involves_tables(params["jaxpr"]):
+        return None
+    wholes, shards_out = interpreter.scope.all_whole(operands, interpreter.site), []
+
+    @jax.shard_map(
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    def run(*shards: Any) -> tuple[Any, ...]:
+        inner = interpreter.child()
+        for shard, whole in zip(shards, wholes, strict=True):
+            inner.derived(shard, whole)
+        shards_out.extend(inner.scope.all_whole(inner.run(params["jaxpr"], shards), inner.site))
+        return tuple(shards_out)
+
+    results = run(*wholes)
+    return list(map(interpreter.derived, results, shards_out))
 
 
 def _written(interpreter: Interpreter, values: Sequence[Value]) -> tuple[Value, ...]:
@@ -264,7 +293,7 @@ def _forms_in(values: Sequence[Value]) -> list[Form]:
     return list(found)
 
 
-def _note_loop_reads(interpreter: Interpreter, constants: Sequence[Value], results: Any) -> None:
+def _note_reads(interpreter: Interpreter, constants: Sequence[Value], results: Any) -> None:
     floats = [
         x for x in results if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
     ]
@@ -282,4 +311,9 @@ LOOKUP_RULES: dict[str, Rule] = {
     "cond": cond,
     "scan": scan,
 }
-RULES: dict[str, Rule] = {**LOOKUP_RULES, **dict.fromkeys(CUSTOM_CALLS, call), "while": while_loop}
+RULES: dict[str, Rule] = {
+    **LOOKUP_RULES,
+    **dict.fromkeys(CUSTOM_CALLS, call),
+    "shard_map": shard_map,
+    "while": while_loop,
+}

@@ -80,6 +80,11 @@ def value_and_grad(
         loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)  # type: ignore[call-overload]
         _check_loss(loss)
         gradients = _pull_back(pullback, loss, inputs, sparse)
+        # The outputs follow every lookup, so a later in-place update will too.
+        outputs = [x for x in jax.tree.leaves((loss, aux)) if isinstance(x, jax.core.Tracer)]
+        gradients = jax.tree.map(
+            functools.partial(_ordered_after, outputs), gradients, is_leaf=is_sparse
+        )
         return ((loss, *aux) if has_aux else loss), gradients
 
     return value_and_gradient_function
@@ -103,9 +108,8 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
-            # The loss follows every lookup, so a later in-place update will too.
-            gradients[index] = with_values(gradient, ordered_after(gradient.values, [loss]))
-        elif choices[index] is not True:
+            continue
+        if choices[index] is not True:
             gradients[index] = jnp.asarray(gradient)
         elif unused[index] and np.ndim(gradient) and len(gradient):
             gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
@@ -116,6 +120,12 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
                 "the line that reads it whole; pass 'auto' to allow a dense gradient."
             )
     return jax.tree.unflatten(structure, gradients)
+
+
+def _ordered_after(reads: list[Any], gradient: Any) -> Any:
+    if not is_sparse(gradient):
+        return gradient
+    return with_values(gradient, ordered_after(gradient.values, reads))
 
 
 def _constant_outputs(jaxpr: Any) -> list[bool]:

@@ -161,9 +161,18 @@ class Interpreter:
                     self.scope.note(_ledger.Related(result, source))
         return result
 
+    def derived(self, result: Value, *sources: Value) -> Value:
+        """Like `related`, for a result that holds its sources' rows, but more or fewer."""
+        for source in sources:
+            if self.is_table(aval_of(result)) or self.is_table(aval_of(source)):
+                self.scope.note(_ledger.Related(result, source))
+        return result
+
     def _run_dense(self, eqn: Equation, operands: Sequence[Value]) -> list[Any]:
         results = self.bind(eqn, operands)
         for var, value in zip([*eqn.invars, *eqn.outvars], [*operands, *results], strict=True):
             if self.is_table(var.aval):
                 self.scope.note(_ledger.DenseWork(value, self.site))
+        if eqn.primitive.name in ("concatenate", "pad") and self.is_table(eqn.outvars[0].aval):
+            return [self.derived(results[0], *(x for x in operands if aval_of(x).shape))]
         return [self.related(result, *operands) for result in results]

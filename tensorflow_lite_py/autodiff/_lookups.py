@@ -101,9 +101,21 @@ def row_access(eqn: Equation) -> RowAccess | None:
     return access if whole_rows and static and 0 < table.shape[0] <= MAX_HEIGHT else None
 
 
+def partial_row_lookups(eqn: Equation) -> int:
+    """How many ids a gather like `table[ids, :8]` has, or 0. `explain` reports those as dense."""
+    if eqn.primitive.name != "gather" or row_access(eqn):
+        return 0
+    numbers = eqn.params["dimension_numbers"]
+    by_row = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
+    return math.prod(eqn.invars[1].aval.shape[:-1]) if by_row and numbers.offset_dims else 0
+
+
 def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value) -> Results:
     """A lookup evaluates a deferred table, such as a cast one, at its ids alone."""
     access, scope = row_access(eqn), interpreter.scope
+    if slots := partial_row_lookups(eqn):
+        scope.note(_ledger.Lookup(table, slots))
+        return interpreter.bind(eqn, [table, *indices])
     if access is None or not interpreter.is_table(access.table):
         return None
     # This library's optimizers read their state with take_rows; that is no lookup of the user's.

@@ -30,8 +30,16 @@ def interpreter_for(
     jaxpr: Any, arguments: Sequence[Any], goal: Goal, ledger: list[_ledger.Entry] | None = None
 ) -> Interpreter:
     rules = _LOOKUP_RULES if goal is Goal.LOOKUPS else _RULES
-    equations = (eqn for eqn in nested_equations(jaxpr) if eqn.primitive.name in rules)
-    heights = {access.table.shape[0] for eqn in equations if (access := _lookups.row_access(eqn))}
+    inner = opened(jaxpr)[0]
+    if not all(isinstance(v.aval, jax.core.ShapedArray) for v in (*inner.constvars, *inner.invars)):
+        # `rewrite` could not keep a custom rule's derivative: a ref cannot enter a custom_jvp.
+        rules = {name: rules[name] for name in rules.keys() - _control_flow.CUSTOM_CALLS}
+    heights = {
+        eqn.invars[0].aval.shape[0]
+        for eqn in nested_equations(jaxpr)
+        if eqn.primitive.name in rules
+        and (_lookups.row_access(eqn) or (ledger is not None and _lookups.partial_row_lookups(eqn)))
+    }
     heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
     return Interpreter(rules, frozenset(heights), goal, ledger)
 
@@ -45,8 +53,9 @@ def rewrite(
         return core.jaxpr_as_fun(jaxpr)(*arguments)
     inner, constants = opened(jaxpr)
     may_be_sparse = may_be_sparse or [False] * len(inner.outvars)
-    inlines_custom_rule = goal is not Goal.LOOKUPS and any(
+    inlines_custom_rule = any(
         eqn.primitive.name in _control_flow.CUSTOM_CALLS
+        and eqn.primitive.name in interpreter.rules
         and interpreter.involves_tables(eqn.params["call_jaxpr"])
         for eqn in nested_equations(jaxpr)
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
 from tensorflow_lite_py.autodiff._explain import explain_traced
 from tensorflow_lite_py.autodiff._interpreter import Goal
@@ -38,22 +39,27 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
             report = explain_traced(step, traced, args, kwargs)
             if any(not (table.sparse or table.small) for table in report.tables):
                 raise ValueError(f"This step does not stay row-sparse.\n\n{report}")
-        return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, Goal.SPEED))
+        outputs = rewrite(traced.jaxpr, traced.inputs, Goal.SPEED)
+        return traced.rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
     sparse_step._is_row_sparse = True  # type: ignore[attr-defined]
     return cast(Step, sparse_step)
 
 
 def _call_unchanging(step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The step sees copies of its arguments, so a change to one would be lost without a word."""
-    before = jax.tree.leaves((args, kwargs))
+    """The step sees copies of its arguments, so a change to a module would be lost in silence.
+
+    Plain containers are exempt: steps often rebind an entry of their batch.
+    """
+    objects = jax.tree.leaves((args, kwargs), is_leaf=lambda x: type(x) not in (dict, list, tuple))
+    before = jax.tree.leaves(objects)
     result = step(*args, **kwargs)
-    returned = set(map(id, jax.tree.leaves(result))) | set(map(id, before))
-    for path, leaf in jax.tree.leaves_with_path((args, kwargs)):
-        if isinstance(leaf, jax.Array) and id(leaf) not in returned:
+    kept = set(map(id, [*before, *jax.tree.leaves(result)]))
+    for changed in objects:
+        if any(isinstance(x, jax.Array) and id(x) not in kept for x in jax.tree.leaves(changed)):
             raise ValueError(
-                f"The step changed its argument {jax.tree_util.keystr(path[1:])} in place and did "
-                "not return it. row_sparse needs a pure step: return the new values. With Flax "
-                "NNX, pass state from nnx.split, and call nnx.merge inside the step."
+                f"The step changed its {type(changed).__name__} argument in place and did not "
+                "return it. row_sparse needs a pure step: return the new values. With Flax NNX, "
+                "pass state from nnx.split, and call nnx.merge inside the step."
             )
     return result

@@ -31,7 +31,7 @@ from tensorflow_lite_py.sparse._rows import (
     take_rows,
     zero_padding,
 )
-from tensorflow_lite_py.sparse._sharding import explicit_sharding
+from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +135,7 @@ class Scope:
             ]
             return value.on_rows(len(selection.ids), *operands)
         table = self.whole(value, site)
-        rows = take_rows(table, selection.ids)
+        rows = unsplit(take_rows(table, selection.ids))
         self.note_read(table, rows)
         return rows
 

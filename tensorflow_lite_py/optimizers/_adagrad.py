@@ -18,7 +18,12 @@ from tensorflow_lite_py._arrays import (
     summing_dtype,
     widen,
 )
-from tensorflow_lite_py.sparse._indexed_slices import is_sparse, merged_wide, with_values
+from tensorflow_lite_py.sparse._indexed_slices import (
+    is_batched,
+    is_sparse,
+    merged_wide,
+    with_values,
+)
 from tensorflow_lite_py.sparse._rows import add_rows, per_row, take_rows
 
 
@@ -81,6 +86,8 @@ def sparse_adagrad(
         def step(path: Any, gradient: Any, accumulator: jax.Array) -> tuple[Any, jax.Array]:
             if gradient is None:
                 return None, accumulator
+            if is_sparse(gradient) and is_batched(gradient):
+                gradient = gradient.to_dense()
             gradient = gradient if is_sparse(gradient) else as_floats(gradient, "Each gradient")
             if accumulator_shape(gradient) != accumulator.shape:
                 raise ValueError(

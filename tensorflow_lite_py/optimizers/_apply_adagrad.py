@@ -134,6 +134,8 @@ def _running_norms(sorted_ids: jax.Array, magnitudes: jax.Array) -> jax.Array:
 
     A prefix scan by doubling. `hypot` keeps 1e-30 and 3e19 from under- or overflowing.
     """
+    if len(sorted_ids) == 1:
+        return magnitudes
     slots = jnp.arange(len(sorted_ids))
 
     def absorb(norms: jax.Array, distance: jax.Array) -> tuple[jax.Array, None]:

@@ -167,7 +167,10 @@ def _lookup(
     table: jax.Array, ids: jax.Array, padding_id: int | None, max_norm: ArrayLike | None
 ) -> jax.Array:
     narrow_ids = _rows.saturate_ids(ids, len(table))
-    if padding_id is None:
+    if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
+        rows = _read_unpadded(table, jnp.zeros(1, jnp.int32), jnp.ones(1, bool))
+        rows = rows[:0].reshape(*ids.shape, *table.shape[1:])
+    elif padding_id is None:
         rows = _read(table, narrow_ids)
     else:
         rows = _read_unpadded(table, narrow_ids, _is_padding(ids, padding_id))

@@ -31,7 +31,7 @@ def group_ids(ids: jax.Array, height: int) -> Groups:
         return Groups(ids, ids)
     ids = replicated(ids)
     if len(ids) <= _PAIRWISE_SLOTS:
-        owners = jnp.where(ids[:, None] == ids, _slots(ids), len(ids)).min(axis=1)
+        owners = jnp.where(ids[:, None] == ids[None], _slots(ids)[None], len(ids)).min(axis=1)
     elif height < _BUCKETS_PER_SLOT * len(ids):
         owners = _first_in_bucket(ids, _slots(ids), height + 1)
     else:

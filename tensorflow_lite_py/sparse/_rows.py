@@ -148,4 +148,7 @@ def _set_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Ar
 
 def gather_across(ids: jax.Array, rows: jax.Array, axis_name: Any) -> tuple[jax.Array, jax.Array]:
     """Every replica's ids and rows, end to end, on every replica."""
-    return tuple(lax.all_gather(x, axis_name, tiled=True, to="invarying") for x in (ids, rows))
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    by_shard_map = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)  # or by vmap
+    to = "invarying" if by_shard_map else "varying"
+    return lax.all_gather((ids, rows), axis_name, tiled=True, to=to)

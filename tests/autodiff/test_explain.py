@@ -2,9 +2,11 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from tests.autodiff.test_grad import flax_embed
+from tests.autodiff.test_row_sparse import on_two_devices
 from tests.recommender_step import make_step, pairwise_loss
 from tests.support import struct
 
@@ -104,3 +106,18 @@ def test_missing_donation_is_named():
 
 def test_no_lookups():
     assert "looks up no rows" in str(tfl.explain(jnp.sum, struct(3)))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda table, ids: jnp.concatenate([jnp.zeros((1, 8)), table])[ids],
+        lambda table, ids: table[ids, :4],
+        on_two_devices(lambda table, ids: table[ids], (P(), P())),
+    ],
+)
+def test_lookups_that_cannot_stay_sparse_are_not_overlooked(read):
+    arguments = setup(ADAGRAD, lambda params, batch: jnp.sin(read(params["items"], batch)).sum())
+    assert [(t.path, t.sparse) for t in tfl.explain(*arguments).tables] == [
+        ("params['items']", False)
+    ]

@@ -68,6 +68,7 @@ LOOKUPS = {
     "twice": lambda t, i: t[i[0]] * t[i[1]],
     "vmap": lambda t, i: jax.vmap(lambda i: t[i], 1, 2)(i),
     "embedding_lookup": tfl.embedding_lookup,
+    "no ids": lambda t, i: tfl.embedding_bag(t, i[:, :0]),
     "embedding_bag": tfl.embedding_bag,
     "flax": flax_embed,
     "nnx": nnx_embed,
@@ -219,3 +220,11 @@ def test_bad_arguments(call, error, message):
 def test_float64(x64):
     table, loss = normal(0, 11, 4, dtype=np.float64), loss_of(recurrent)
     assert_close(tfl.grad(loss)(table, IDS.astype(int)), jax.grad(loss)(table, IDS), 1e-12, 1e-14)
+
+
+def test_a_lookup_in_aux_does_not_make_xla_copy_the_table():
+    def step(table, ids):
+        gradient, aux = tfl.grad(lambda t: (t[ids].sum(), t[ids + 1].mean()), has_aux=True)(table)
+        return table - gradient, aux
+
+    assert temporaries(step, struct(10**6, 4), IDS, donate=0) < MIB

@@ -326,3 +326,79 @@ def test_the_flax_main_step_stays_under_32_mib():
     )
     step = tfl.row_sparse(make_step(jax.value_and_grad, CLIPPED_ADAGRAD, loss))
     assert temporaries(step, *arguments, donate=(0, 1)) < 32 * MIB
+
+
+def gradient_of(table, ids):
+    return jax.grad(lambda table: (table[ids] ** 2).sum())(table)
+
+
+def on_two_devices(function, in_specs):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("i",))
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=P())
+
+
+def rebinds_its_batch(table, batch):
+    batch["ids"] = batch["ids"] % 5
+    return table - gradient_of(table, batch["ids"])
+
+
+def checkpointed_on_replicas(table, ids):
+    def loss(params):
+        layer = jax.checkpoint(lambda p: (jnp.tanh(p[0][ids]) @ jnp.tanh(p[1])).sum())
+        return lax.psum(layer(params), "i")
+
+    return jax.grad(loss)((table, table[0]))
+
+
+def with_a_ref(table, ids):
+    steps = jax.new_ref(0.0)
+
+    def step(table):
+        steps[...] += 1
+        return table - tfl.clip_by_norm(gradient_of(table, ids), 1.0)
+
+    return tfl.row_sparse(step)(table), steps[...]
+
+
+AWKWARD = {
+    "a column added to a gradient": lambda t, i: t[:, :1] + gradient_of(t, i),
+    "a column added to zeros": lambda t, i: (t[i], t[:, :1] + jnp.zeros_like(t)),
+    "inf times zero": lambda t, i: (t[i], jnp.isfinite((t.at[99].set(jnp.inf) * 0).sum())),
+    "a batched while": lambda t, i: jax.vmap(
+        lambda n: lax.fori_loop(0, n, lambda k, s: s + t[k], t[0])
+    )(i[0]),
+    "pmean under vmap": lambda t, i: jax.vmap(
+        lambda i: t - lax.pmean(gradient_of(t, i), "v"), axis_name="v"
+    )(i),
+    "checkpoint in shard_map": lambda t, i: on_two_devices(checkpointed_on_replicas, (P(), P("i")))(
+        t, i
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_programs(name):
+    arguments = np.asarray(table_of(200, 4)), np.asarray(IDS)
+    assert_close(
+        jax.jit(tfl.row_sparse(AWKWARD[name]))(*arguments), jax.jit(AWKWARD[name])(*arguments)
+    )
+
+
+def test_a_step_may_rebind_an_entry_of_its_batch():
+    check(rebinds_its_batch, lambda rows: (table_of(rows, 4), {"ids": IDS}), donate=0)
+
+
+def test_a_step_may_close_over_a_ref():
+    table = table_of(200, 4)
+    gradient = gradient_of(table, IDS)
+    assert_close(jax.jit(with_a_ref)(table, IDS), (table - gradient / jnp.linalg.norm(gradient), 1))
+
+
+def test_a_whole_step_inside_shard_map():
+    step = on_two_devices(lambda table, ids: table - gradient_of(table, ids), (P(), P("i")))
+    check(step, lambda rows: (table_of(rows, 4), IDS), donate=0)
+
+
+def test_constant_results_are_arrays():
+    results = tfl.row_sparse(lambda table: (table[IDS], jnp.zeros(())))(table_of(200, 4))
+    assert all(isinstance(result, jax.Array) for result in results)

@@ -181,3 +181,19 @@ def test_bad_arguments():
         all_reduce(1.0, "sum", "i")
     with pytest.raises(TypeError, match=r"mean of tree\['n'\]"):
         all_reduce({"n": 1}, Reduction.MEAN, "i")
+
+
+def test_all_reduce_of_rows_under_vmap():
+    def total(i):
+        return all_reduce(tfl.IndexedSlices(jnp.ones(1), i[None], (3,)), Reduction.SUM, "v")
+
+    assert jax.vmap(total, axis_name="v")(jnp.array([2, 2])).to_dense().tolist() == [[0, 0, 2]] * 2
+
+
+def test_a_table_split_by_columns():
+    whole, columns = random_tables(400), NamedSharding(mesh_of(4, AxisType.Explicit), P(None, "i"))
+    step = jax.jit(tfl.row_sparse(make_step(jax.value_and_grad, STOCK, loss)))
+    split = jax.device_put(whole, columns)
+    assert_close(
+        step(split, STOCK.init(split), BATCHES[0]), step(whole, STOCK.init(whole), BATCHES[0])
+    )

@@ -176,3 +176,9 @@ def test_bad_arguments():
         sparse_adagrad(0.1).init(jnp.arange(3))
     with pytest.raises(ValueError, match=r"gradient\['t'\] has shape \(4,\)"):
         OURS.update({"t": tfl.IndexedSlices([1.0], [0], (4,))}, OURS.init({"t": jnp.zeros(3)}))
+
+
+def test_a_batch_of_tables():
+    tables, tx = jnp.ones((2, 3)), sparse_adagrad(1.0, 0.0, 0.0)
+    gradients = jax.vmap(tfl.grad(lambda table, i: table[i]))(tables, jnp.array([2, 0]))
+    assert_close(tx.update(gradients, tx.init(tables))[0], -np.array([[0, 0, 1], [1, 0, 0]]))
