@@ -71,8 +71,8 @@ class ReplicaLocal(Placement):
 class ReplicaFrame(Frame):
     """One replica's view, inside `shard_map`, whose types tell what may differ between replicas."""
 
-    def __init__(self, mesh: Mesh, may_create: bool) -> None:
-        super().__init__(may_create)
+    def __init__(self, mesh: Mesh, may_create: bool, differentiated: bool) -> None:
+        super().__init__(may_create, differentiated)
         self._mesh, self._axes = mesh, frozenset(mesh.axis_names)
 
     def stored_type(self, variable: Variable) -> Any:
@@ -95,7 +95,7 @@ class ReplicaFrame(Frame):
                 "share. Make it in strategy.scope(reduction) or strategy.replica_local_scope("
                 "reduction), or combine the value with all_reduce first."
             )
-        self.written[variable] = value
+        self.overwrite(variable, value)
 
     def initialise(self, variable: Variable, value: jax.Array) -> None:
         raise TypeError(

@@ -107,7 +107,9 @@ class MirroredStrategy:
 
         def call(*shares: jax.Array) -> PyTree:
             supply = iter(shares)
-            args, kwargs = structure.unflatten(next(supply) if is_array(x) else x for x in leaves)
+            args, kwargs = jax.tree.unflatten(
+                structure, [next(supply) if is_array(x) else x for x in leaves]
+            )
             with self.scope():
                 return fn(*args, **kwargs)
 
@@ -117,7 +119,8 @@ class MirroredStrategy:
         self, call: Callable[..., PyTree], arrays: list[Any], specs: list[P], frame: Frame
     ) -> Program:
         """Traces `call` for one replica, which tells what Variables `shard_map` must be given."""
-        replica, programs = ReplicaFrame(self.mesh, frame.may_create), []
+        differentiated = frame.differentiated or _tracing.may_be_differentiated()
+        replica, programs = ReplicaFrame(self.mesh, frame.may_create, differentiated), []
 
         def on_replica(shares: list[jax.Array]) -> None:
             programs.append(stage(call, shares, replica))

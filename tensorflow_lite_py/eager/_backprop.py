@@ -14,6 +14,7 @@ from tensorflow_lite_py.eager._pullbacks import Pullback
 from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices, from_rows, is_sparse
 
 _clock = itertools.count()
+_add = jax.jit(lambda a, b: a + b, inline=True)  # dispatches faster than jnp.add
 
 
 class Op:
@@ -109,7 +110,7 @@ class _Sum:
         if is_sparse(term):
             self.sparse.append(term)
         else:
-            self.dense = term if self.dense is None else jnp.add(self.dense, term)
+            self.dense = term if self.dense is None else _add(self.dense, term)
 
     def total(self) -> Any:
         if not self.sparse:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
 
 from tensorflow_lite_py._arrays import PyTree
 from tensorflow_lite_py.eager import _tracing
+from tensorflow_lite_py.eager._custom_rules import check_constants
 
 if TYPE_CHECKING:
     from tensorflow_lite_py.eager._variable import Variable
@@ -20,11 +22,15 @@ class Frame:
     """Reads and writes go here, so a trace that fails has changed no Variable.
 
     The methods that take or give a value are what a frame for one replica overrides.
+
+    Args:
+        may_create: whether the function may make Variables.
+        differentiated: whether a tape or `jax.grad` outside it may take its gradient.
     """
 
-    def __init__(self, may_create: bool) -> None:
-        self.may_create = may_create
-        self.trace = _tracing.Interceptor()
+    def __init__(self, may_create: bool, differentiated: bool) -> None:
+        self.may_create, self.differentiated = may_create, differentiated
+        self.trace = _Differentiated() if differentiated else _tracing.Interceptor()
         self.entries: dict[Variable, _tracing.StandIn] = {}  # what each holds when the call starts
         self.written: dict[Variable, jax.Array] = {}
         self.created: list[Variable] = []
@@ -53,11 +59,15 @@ class Frame:
         return variable._placement.to_value(self.stored(variable))
 
     def store(self, variable: Variable, value: jax.Array) -> None:
-        self.written[variable] = variable._placement.to_stored(value)
+        self.overwrite(variable, variable._placement.to_stored(value))
+
+    def overwrite(self, variable: Variable, stored: jax.Array) -> None:
+        if self.differentiated and jnp.issubdtype(variable.dtype, jnp.inexact):
+            stored = _in_place_of(jax.lax.stop_gradient(stored), self.stored(variable))
+        self.written[variable] = stored
 
     def initialise(self, variable: Variable, value: jax.Array) -> None:
-        self.store(variable, value)
-        self.initial[variable] = self.written[variable]
+        self.initial[variable] = self.written[variable] = variable._placement.to_stored(value)
 
     def differentiable(self, value: jax.Array) -> jax.Array:
         """`value`, in the form that a tape should follow."""
@@ -77,6 +87,20 @@ class Frame:
     def adds_up(self, variable: Variable) -> bool:
         """Whether each replica can keep its own running sum in the Variable."""
         return True
+
+
+class _Differentiated(_tracing.Interceptor):
+    def on_captured(self, values: Sequence[Any]) -> None:
+        check_constants(values)
+
+
+@jax.custom_jvp
+def _in_place_of(new: jax.Array, old: jax.Array) -> jax.Array:
+    """As in eager code, a later read's gradient goes to the Variable, not to what was assigned."""
+    return new
+
+
+_in_place_of.defjvp(lambda primals, tangents: (_in_place_of(*primals), tangents[1]))
 
 
 class _ThreadState(threading.local):

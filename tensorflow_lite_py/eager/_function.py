@@ -76,7 +76,9 @@ class Function:
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
         arguments = list(filter(is_traced, leaves))
         owners = tuple(_identity(x) for x in leaves if not (is_traced(x) or _is_option(x)))
+        differentiated = _tracing.may_be_differentiated()
         key = (
+            differentiated,
             structure,
             tuple(jax.typeof(x) if is_traced(x) else x if _is_option(x) else None for x in leaves),
             jax.enable_x64.value,
@@ -88,17 +90,21 @@ class Function:
 
         def call(*tracers: Any) -> PyTree:
             supply = iter(tracers)
-            args, kwargs = structure.unflatten(next(supply) if is_traced(x) else x for x in leaves)
+            args, kwargs = jax.tree.unflatten(
+                structure, [next(supply) if is_traced(x) else x for x in leaves]
+            )
             return self._fn(*args, **kwargs)
 
         with self._tracing:
             if compiled := self._versions.get(owners, {}).get(key):
                 return compiled, arguments
-            program = stage(call, arguments, frame := Frame(owners not in self._versions))
+            program = stage(
+                call, arguments, frame := Frame(owners not in self._versions, differentiated)
+            )
             if frame.created:
                 # Later calls take the path on which the Variables exist, so that one is compiled.
                 program.initialise(arguments)
-                program = stage(call, arguments, Frame(may_create=False))
+                program = stage(call, arguments, Frame(False, differentiated))
             compiled, versions = _Compiled(program), self._versions_of(owners)
             if not any(isinstance(x, jax.core.Tracer) for x in program.captured):
                 versions[key] = compiled

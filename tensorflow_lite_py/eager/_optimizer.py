@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from tensorflow_lite_py.autodiff._jaxprs import nested_equations
 from tensorflow_lite_py.eager._frame import current_frame, eagerly
 from tensorflow_lite_py.eager._function import Function
 from tensorflow_lite_py.eager._names import distinct_names, path_name
-from tensorflow_lite_py.eager._placement import ANYWHERE, placing
+from tensorflow_lite_py.eager._placement import ANYWHERE, Placement, placing
 from tensorflow_lite_py.eager._variable import (
     Variable,
     is_differentiable,
@@ -26,6 +27,8 @@ from tensorflow_lite_py.eager._variable import (
 from tensorflow_lite_py.optimizers import _lazy
 from tensorflow_lite_py.optimizers._sparse import as_transform, sparse
 from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+
+_BUILDING = threading.RLock()
 
 
 class Optimizer:
@@ -49,7 +52,7 @@ class Optimizer:
     @property
     def state(self) -> PyTree:
         """The transform's state, with Variables for its arrays. `None` until it is built."""
-        return self._step and self._step.structure.unflatten(self._step.slots)
+        return self._step and jax.tree.unflatten(self._step.structure, self._step.slots)
 
     @property
     def variables(self) -> list[Variable]:
@@ -59,8 +62,9 @@ class Optimizer:
     def build(self, variables: Iterable[Variable]) -> None:
         """Makes the state for these Variables. The first `apply_gradients` does so otherwise."""
         variables = _distinct(variables)
-        if self._step is None or not self._step.is_initialised():
-            self._step = _Step(self._tx, [v for v in variables if is_differentiable(v)])
+        with _BUILDING:
+            if self._step is None or not self._step.is_initialised():
+                self._step = _Step(self._tx, [v for v in variables if is_differentiable(v)])
         for variable in variables:
             if is_differentiable(variable) and variable not in self._step.keys:
                 raise ValueError(
@@ -87,7 +91,8 @@ class Optimizer:
                 "Every gradient is None, so the loss depends on none of these Variables. Compute "
                 "the whole loss inside the tape's block, with jax.numpy rather than NumPy."
             )
-        with writing(variables, list(gradients.values()), extra_args):
+        # The step locks the Variables together with their state, in the one safe order.
+        with writing(variables, list(gradients.values()), extra_args, lock=False):
             self.build(variables)
             assert self._step is not None
             self._step.take({self._step.keys[v]: x for v, x in gradients.items()}, extra_args)
@@ -105,11 +110,12 @@ class _Step:
         traced = frame is not None and any(v in frame.written for v in variables)
         with (
             contextlib.nullcontext() if traced else eagerly(),
-            placing(ANYWHERE),
+            placing(_beside(variables)),
             locked(variables),
         ):
             state = tx.init({key: v._read(lend=True) for v, key in self.keys.items()})
-            leaves, self.structure = jax.tree.flatten_with_path(state)
+            leaves, structure = jax.tree.flatten_with_path(state)
+            self.structure: Any = structure
             del state
             self._paths = [path for path, _ in leaves]
             self.slots: list[Variable] = []
@@ -129,7 +135,7 @@ class _Step:
         params = {key: frame.load(variable) for variable, key in self.keys.items()}
         skipped = params.keys() - gradients.keys()
         gradients = frame.summed(gradients) | {key: jnp.zeros_like(params[key]) for key in skipped}
-        state = self.structure.unflatten(map(frame.load, self.slots))
+        state = jax.tree.unflatten(self.structure, map(frame.load, self.slots))
         arguments = gradients, state, params, extra_args
         updates, state = _updater(self._tx, *arguments)(*arguments)
         new = {
@@ -145,6 +151,14 @@ class _Step:
             variable._check_type(value, "The transform's result")
         for variable, value in new.items():
             frame.store(variable, value)
+
+
+def _beside(variables: list[Variable]) -> Placement:
+    """State that follows no parameter, such as a step count, is replicated on their mesh."""
+    for variable in variables:
+        if isinstance(sharding := variable._placement.sharding, jax.sharding.NamedSharding):
+            return Placement(jax.sharding.NamedSharding(sharding.mesh, jax.P()))
+    return ANYWHERE
 
 
 def _updater(tx: Any, gradients: PyTree, *rest: Any) -> Any:

@@ -12,6 +12,7 @@ from jax.extend import core
 from tensorflow_lite_py._arrays import PyTree, is_array
 from tensorflow_lite_py.autodiff._jaxprs import bind, opened
 from tensorflow_lite_py.autodiff._row_sparse import row_sparse
+from tensorflow_lite_py.eager._custom_rules import check_jaxpr
 from tensorflow_lite_py.eager._frame import Frame
 from tensorflow_lite_py.eager._tracing import StandIn
 from tensorflow_lite_py.eager._variable import Variable, writing
@@ -87,20 +88,17 @@ def stage(function: Callable[..., PyTree], arguments: Sequence[Any], frame: Fram
         return [*filter(is_array, leaves), *frame.written.values(), *frame.initial.values()]
 
     jaxpr, constants = opened(jax.make_jaxpr(traced)(*arguments))
+    if frame.differentiated:
+        check_jaxpr(jaxpr)
     stand_ins = [x for x in constants if isinstance(x, StandIn)]
     for stand_in in stand_ins:
-        variable = stand_in.variable
-        is_entry = frame.entries.get(variable) is stand_in
-        if not is_entry and (variable in frame.written or stand_in.aval != variable._stored_type):
-            raise TypeError(
-                f"A custom_jvp or custom_vjp function closes over {variable._label}, and might see "
-                "an old value. Pass it as an argument."
-            )
+        if frame.entries.get(stand_in.variable) is not stand_in:
+            stand_in.full_lower()  # it slipped past the frame, so might mean a value written since
     structure, statics = layouts[0]
 
     def rebuild(arrays: Sequence[Any]) -> PyTree:
         supply = iter(arrays)
-        return structure.unflatten(next(supply) if x is None else x for x in statics)
+        return jax.tree.unflatten(structure, [next(supply) if x is None else x for x in statics])
 
     reads = list(dict.fromkeys(x.variable for x in stand_ins))
     return Program(jaxpr, constants, reads, list(frame.written), list(frame.initial), rebuild)

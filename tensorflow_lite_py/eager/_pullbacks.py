@@ -13,6 +13,7 @@ from jax.extend import core
 from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._jaxprs import opened
 from tensorflow_lite_py.autodiff._rewrite import rewrite
+from tensorflow_lite_py.eager._custom_rules import check_custom_rules
 from tensorflow_lite_py.eager._tracing import symbolic_zero
 from tensorflow_lite_py.eager._variable import is_differentiable
 from tensorflow_lite_py.sparse._indexed_slices import is_sparse
@@ -85,7 +86,7 @@ class _Plan:
         def pull_back(residuals: list[Any], dense: dict[int, Any]) -> list[Any]:
             supply = iter(residuals)
             leaves = [next(supply) if x is None else x for x in self._constants]
-            gradients = self._structure.unflatten(leaves)(_with_zeros(dense, self._types))
+            gradients = jax.tree.unflatten(self._structure, leaves)(_with_zeros(dense, self._types))
             return [x for x, keep in zip(gradients, wanted, strict=True) if keep]
 
         as_dense = {i: self._types[i] if is_sparse(x) else x for i, x in cotangents.items()}
@@ -101,8 +102,10 @@ def _forward(
     primitive: Any, params: tuple[tuple[str, Any], ...], followed: tuple[bool, ...], dense: bool
 ) -> Callable[..., tuple[list[Any], list[Any], _Plan]]:
     def forward(*operands: Any) -> tuple[list[Any], list[Any], _Plan]:
+        call = as_list(primitive, dict(params))
         try:
-            outputs, floats, vjp = _vjp(as_list(primitive, dict(params)), operands, followed)
+            check_custom_rules(call, dict(params), operands, followed)
+            outputs, floats, vjp = _vjp(call, operands, followed)
         except Exception as error:
             raise NotDifferentiable from error
         pool = [*operands, *outputs]

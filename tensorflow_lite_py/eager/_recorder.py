@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 
 from tensorflow_lite_py.autodiff._jaxprs import opened
 from tensorflow_lite_py.eager import _backprop, _pullbacks, _tracing
 from tensorflow_lite_py.eager._backprop import Node, Op
+from tensorflow_lite_py.eager._custom_rules import CLOSES_OVER, check_jaxpr
 from tensorflow_lite_py.eager._tracing import under
 from tensorflow_lite_py.eager._variable import Variable, is_differentiable
 
@@ -28,6 +29,10 @@ class Recorder(_tracing.Interceptor):
         self.recording = False
         self.leaves.clear()
         self._followed.clear()
+
+    def retire(self) -> None:
+        self.release()
+        _SPARES.append(self)
 
     def node_of(self, value: Any) -> Node | None:
         entry = self._followed.get(id(value))
@@ -90,8 +95,8 @@ class Recorder(_tracing.Interceptor):
     ) -> Any:
         nodes = list(map(self.node_of, operands))
         if not self.recording:
-            outputs = super().on_custom_call(body, call, operands)
-            return list(map(self._unfollowed, outputs))
+            with under(self.parent_trace):
+                return list(map(self._unfollowed, call(*operands)))
         if not any(nodes):
             # The rule covers the operands alone, so what the body closes over is recorded plainly.
             if self.parent_trace is _tracing.EAGER:
@@ -103,7 +108,7 @@ class Recorder(_tracing.Interceptor):
         with under(guard := _Guard(self)):
             followed = tuple(node is not None for node in nodes)
             linearized = _pullbacks.linearize_call(call, unfollowed, followed)
-        guard.check(linearized[0])
+        guard.on_captured(linearized[0])
         return self._record(nodes, *linearized)
 
     def _record(
@@ -130,11 +135,13 @@ class Recorder(_tracing.Interceptor):
                 f"A jitted function inside {primitive.name} closes over an array that the tape "
                 "follows, so its gradient would be lost. Pass the array as an argument."
             )
+        jaxpr, constants = opened(params["jaxpr"])
+        check_jaxpr(jaxpr, [self.node_of(x) is not None for x in (*constants, *operands)])
         with under(self):
-            return jax.core.eval_jaxpr(*opened(params["jaxpr"]), *operands)
+            return jax.core.eval_jaxpr(jaxpr, constants, *operands)
 
     def _check_visible(self, primitive: Any, inputs: Sequence[Any]) -> None:
-        if primitive.ref_primitive or any(isinstance(x, jax.Ref) for x in inputs):
+        if primitive.ref_primitive or any(map(_tracing.is_ref, inputs)):
             raise TypeError(
                 "A tape cannot follow a value through a jax.Ref. Keep the ref inside one jitted "
                 "function, or pass the value through jax.lax.stop_gradient first."
@@ -146,6 +153,17 @@ class Recorder(_tracing.Interceptor):
             )
 
 
+# Recorders are reused, because `jit` keeps a cache entry for each trace that it has met.
+_SPARES: list[Recorder] = []
+
+
+def spare_recorder() -> Recorder:
+    try:
+        return _SPARES.pop()
+    except IndexError:
+        return Recorder()
+
+
 def _linearize(
     primitive: Any, operands: Sequence[Any], params: dict[str, Any], followed: tuple[bool, ...]
 ) -> _pullbacks.Linearized:
@@ -155,8 +173,8 @@ def _linearize(
         cause = error.__cause__
     outputs = _pullbacks.as_list(primitive, params)(*operands)
     message = (
-        f"The gradient has to pass through {params.get('name', primitive.name)}, which JAX cannot "
-        f"differentiate: {cause}\nPut it behind jax.lax.stop_gradient, or give it a custom_vjp."
+        f"The gradient has to pass through {params.get('name', primitive.name)}, which cannot be "
+        f"differentiated. If it need not, use jax.lax.stop_gradient. The cause: {cause}"
     )
     floats = [i for i, x in enumerate(outputs) if is_differentiable(jax.typeof(x))]
     return outputs, floats, _backprop.refusal(message)
@@ -174,27 +192,21 @@ class _Guard(_tracing.Interceptor):
     def note_read(self, variable: Variable, value: jax.Array) -> None:
         self._recorder.note_read(variable, value)
 
-    def check(self, values: Sequence[Any]) -> None:
+    def on_captured(self, values: Sequence[Any]) -> None:
         if any(map(self._recorder.node_of, values)):
-            self._refuse()
+            raise TypeError(CLOSES_OVER)
 
     def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
         if primitive.name == "stop_gradient":
             return self._recorder.on_primitive(primitive, operands, params)
-        self.check([*operands, *_tracing.captured_by(params)])
+        self.on_captured([*operands, *_tracing.captured_by(params)])
         return super().on_primitive(primitive, operands, params)
 
     def on_custom_call(
         self, body: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Any]
     ) -> Any:
-        self.check(operands)
+        self.on_captured(operands)
         if self.parent_trace is not _tracing.EAGER:
             return super().on_custom_call(body, call, operands)
         with under(self):
             return body(*operands)
-
-    def _refuse(self) -> NoReturn:
-        raise TypeError(
-            "A custom_jvp or custom_vjp function closes over a Variable or an array that the tape "
-            "follows, and its rule gives that no gradient. Pass it as an argument."
-        )

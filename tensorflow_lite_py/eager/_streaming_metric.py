@@ -60,10 +60,11 @@ class StreamingMetric:
         if store is not None:
             self.name = distinct_names([*store._metric_names, self.name])[-1]
         with eagerly():
-            leaves, self._structure = jax.tree.flatten_with_path(metric.init())
+            leaves, structure = jax.tree.flatten_with_path(metric.init())
             placement = default_placement().for_sums()
             if not placement.stores_value:
                 self._check_state_is_sums()
+        self._structure: Any = structure
         self._keys = [path_name(path) or "state" for path, _ in leaves]
         names = [joined(self.name, key) for key in self._keys]
         if store is not None and (taken := store._variables.keys() & names):
@@ -106,7 +107,7 @@ class StreamingMetric:
             self._assign(self.metric.init())
 
     def _state(self) -> PyTree:
-        return self._structure.unflatten(variable.value for variable in self._variables)
+        return jax.tree.unflatten(self._structure, [variable.value for variable in self._variables])
 
     def _assign(self, state: PyTree) -> None:
         assign_all(self._variables, self._structure.flatten_up_to(state))

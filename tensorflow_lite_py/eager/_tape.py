@@ -14,7 +14,7 @@ from tensorflow_lite_py._arrays import PyTree, vary_over, varying_axes
 from tensorflow_lite_py.eager import _backprop, _tracing
 from tensorflow_lite_py.eager._backprop import Node
 from tensorflow_lite_py.eager._frame import current_frame
-from tensorflow_lite_py.eager._recorder import Recorder
+from tensorflow_lite_py.eager._recorder import spare_recorder
 from tensorflow_lite_py.eager._variable import is_differentiable, is_variable
 from tensorflow_lite_py.sparse._indexed_slices import is_sparse, with_values
 from tensorflow_lite_py.sparse._rows import ordered_after
@@ -42,10 +42,11 @@ class GradientTape:
     [7, 2]
     """
 
+    _block: Any = None  # the context that installs the recorder, while it is open
+
     def __init__(self, persistent: bool = False) -> None:
-        self._recorder = Recorder()
+        self._recorder = spare_recorder()
         self._persistent, self._spent = persistent, False
-        self._block: Any = None
 
     def __enter__(self) -> GradientTape:
         self._check_unspent()
@@ -63,7 +64,8 @@ class GradientTape:
         block.__exit__(*exception)
 
     def __del__(self) -> None:
-        self._recorder.release()
+        if self._block is None and hasattr(self, "_recorder"):
+            self._recorder.retire()
 
     def watch(self, tree: PyTree) -> None:
         """Follows the arrays and Variables in `tree` from here on."""
@@ -109,11 +111,12 @@ class GradientTape:
                 or `"zero"`.
         """
         leaves, structure, nodes = self._sources(sources, unconnected_gradients)
-        targets, target_structure = jax.tree.flatten(target, is_leaf=is_variable)
+        targets = jax.tree.leaves(target, is_leaf=is_variable)
         weights = [None] * len(targets)
         if output_gradients is not None:
+            layout: Any = jax.tree.structure(target, is_leaf=is_variable)
             try:
-                weights = target_structure.flatten_up_to(output_gradients)
+                weights = layout.flatten_up_to(output_gradients)
             except ValueError as error:
                 raise ValueError(f"output_gradients must match target: {error}") from None
         with self._paused():

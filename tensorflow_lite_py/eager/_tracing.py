@@ -81,8 +81,16 @@ class Interceptor(jax.core.Trace):
         self, body: Callable[..., Any], call: Callable[..., Any], operands: Sequence[Any]
     ) -> Any:
         """`call` runs `body` with its custom derivative rule attached."""
+        with under(self):
+            staged = jax.make_jaxpr(call)(*operands)  # brings what it closes over into sight
+        jaxpr, constants = opened(staged)
+        resolved = self._resolved(constants)
+        self.on_captured([*resolved, *captured_by({"jaxpr": staged})])
         with under(self.parent_trace):
-            return call(*operands)
+            return jax.core.eval_jaxpr(jaxpr, resolved, *operands)
+
+    def on_captured(self, values: Sequence[Any]) -> None:
+        """A function with a custom rule closes over these."""
 
     def on_renamed(self, old: Any, new: Any) -> None:
         """JAX replaced a value with an equal one, without running a primitive."""
@@ -157,6 +165,14 @@ def surroundings() -> Surroundings:
     return Surroundings(tapes, trace)
 
 
+def may_be_differentiated() -> bool:
+    """Whether a tape or a `grad` is under way, since the innermost trace that builds a jaxpr."""
+    trace, base = current_trace(), surroundings().base
+    while type(trace).__name__ == "BatchTrace":
+        trace = trace.parent_trace
+    return trace is not base
+
+
 def is_transformed(value: Any) -> bool:
     """Whether the value belongs to a `vmap` or a `grad` that is under way."""
     return isinstance(value, jax.core.Tracer) and type(value._trace).__name__ in _TRANSFORMS
@@ -166,7 +182,7 @@ def alias(value: Any, trace: Trace) -> jax.Array:
     """The same value as a new object, since tapes tell values apart by identity."""
     if trace is not EAGER:
         with under(trace):
-            return jax.lax.convert_element_type(jnp.copy(value), value.dtype)
+            return jnp.copy(value)
     sharding = value.sharding
     pieces = [value] if sharding.num_devices == 1 else [x.data for x in value.addressable_shards]
     return type(value)(value.aval, sharding, pieces, value.committed, True)
@@ -177,15 +193,16 @@ def symbolic_zero(aval: Any) -> Any:
     return ad.Zero(aval.to_tangent_aval())
 
 
+_JAXPRS = core.Jaxpr, core.ClosedJaxpr
 _CAPTURED: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def captured_by(params: dict[str, Any]) -> list[Any]:
     """The arrays and refs that a primitive's jaxprs hold as constants, at any depth."""
     found = []
-    for param in params.values():
+    for param in (params["jaxpr"],) if "jaxpr" in params else params.values():
         for jaxpr in param if type(param) is tuple else (param,):
-            if type(jaxpr) in (core.Jaxpr, core.ClosedJaxpr):
+            if type(jaxpr) in _JAXPRS:
                 if (captured := _CAPTURED.get(jaxpr)) is None:
                     captured = _CAPTURED[jaxpr] = _constants_of(jaxpr)
                 found += captured
@@ -197,7 +214,14 @@ def _constants_of(closed: Any) -> list[Any]:
     atoms = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
     own = [*constants, *(atom.val for atom in atoms if isinstance(atom, core.Literal))]
     nested = [x for eqn in jaxpr.eqns for x in captured_by(eqn.params)]
-    return [x for x in own if isinstance(x, jax.Array | jax.Ref)] + nested
+    return [x for x in own if isinstance(x, jax.Array) or is_ref(x)] + nested
+
+
+def is_ref(value: Any) -> bool:
+    """`isinstance(value, jax.Ref)`, which is slow to say no to an array."""
+    return (
+        isinstance(value, jax.Ref) if isinstance(value, jax.core.Tracer) else type(value) is jax.Ref
+    )
 
 
 def fills_outside_primitives() -> bool:

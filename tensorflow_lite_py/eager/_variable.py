@@ -286,7 +286,9 @@ def locked(variables: Iterable[Variable]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(variables: Sequence[Variable], *operands: Any) -> Iterator[Frame | None]:
+def writing(
+    variables: Sequence[Variable], *operands: Any, lock: bool = True
+) -> Iterator[Frame | None]:
     """Refuses a write that would be lost. In the block, other threads wait and tapes are blind."""
     frame, base = current_frame(), _tracing.surroundings().base
     leaves = jax.tree.leaves(operands, is_leaf=is_variable)
@@ -300,7 +302,7 @@ def writing(variables: Sequence[Variable], *operands: Any) -> Iterator[Frame | N
             "lost. Use tfl.function in place of jax.jit; from the others, return the new value "
             "and assign it outside."
         )
-    with locked(() if frame else variables), _tracing.under(base):
+    with locked(variables if lock and not frame else ()), _tracing.under(base):
         yield frame
 
 
@@ -331,7 +333,7 @@ def _initial_array(initial_value: Any, name: str | None) -> jax.Array:
     leaves, structure = jax.tree.flatten(initial_value)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     with contextlib.nullcontext() if traced else eagerly():
-        value = structure.unflatten(leaves)
+        value = jax.tree.unflatten(structure, leaves)
         if not isinstance(value, jax.Array):
             value = _from_host(value, f"The initial value of {name or 'a Variable'}")
         elif not traced:

@@ -14,7 +14,7 @@ from tensorflow_lite_py.distribute import MirroredStrategy, Reduction, all_reduc
 RANDOM = np.random.default_rng(0)
 START = [RANDOM.normal(size=shape).astype(np.float32) for shape in [(16, 4), (4, 5)]]
 BATCHES = RANDOM.integers(0, 6, (3, 16), np.int32)  # so ids repeat across replicas
-TX = optax.chain(optax.clip_by_global_norm(4.0), optax.adagrad(0.3))
+TX = optax.chain(optax.clip_by_global_norm(4.0), optax.adagrad(lambda step: 0.3 / (1 + step)))
 
 
 def strategy_of(count, axis_type=AxisType.Auto):

@@ -210,10 +210,15 @@ def train(directory, die_saving=None):
 
 
 def test_a_run_killed_while_saving_resumes_bit_for_bit(tmp_path):
+    settings = {  # bits match only under the same compiler settings
+        "PYTHONPATH": str(HERE.parent.parent),
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations")),
+    }
     killed = subprocess.run(
         [sys.executable, "-c", TRAINING + "train('broken', die_saving=4)"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(HERE.parent.parent)},
+        env=os.environ | settings,
         check=False,
         timeout=300,
     )

@@ -180,9 +180,15 @@ def test_a_custom_rule_cannot_see_an_old_value():
     v = tfl.Variable(2.0)
     scaled = jax.custom_jvp(lambda x: x * v)
     scaled.defjvps(lambda t, *_: t)
-    assert tfl.function(lambda: scaled(3.0))() == 6
-    with pytest.raises(TypeError, match="Pass it as an argument"):
-        tfl.function(lambda: (v.assign(5.0), scaled(3.0)))()
+    assert tfl.function(lambda: (scaled(3.0), v.assign(5.0).value, scaled(3.0)))() == (6, 5, 15)
+
+
+@pytest.mark.parametrize("compiler", [lambda f: f, tfl.function])
+def test_a_gradient_does_not_flow_through_an_assignment(compiler):
+    v, u = tfl.Variable(2.0), tfl.Variable(3.0)
+    with tfl.GradientTape() as tape:
+        y = compiler(lambda: v * 7 + v.assign(u * u) ** 2)()
+    assert tape.gradient(y, [v, u], unconnected_gradients="zero") == [7 + 2 * 9, 0]
 
 
 def test_it_composes_with_tapes_transformations_and_itself():

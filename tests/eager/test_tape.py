@@ -148,6 +148,14 @@ def test_closed_over_values_keep_their_gradient(name, make):
     assert taped(CLOSURES[name], make(2.0)) == (12,)
 
 
+@pytest.mark.parametrize("name", sorted(CLOSURES.keys() - {"custom_jvp", "device_put"}))
+def test_closed_over_values_keep_their_gradient_when_compiled(name):
+    def slopes(v, x):
+        return taped(lambda v, x: CLOSURES[name](v) + CLOSURES[name](x), v, x)
+
+    assert tfl.function(slopes)(tfl.Variable(2.0), jnp.float32(3)) == (12, 18)
+
+
 def test_a_variable_is_found_under_any_depth_of_closures():
     v = tfl.Variable(2.0)
     inner = jax.jit(lambda c: c * v)
@@ -172,9 +180,46 @@ def test_what_a_tape_cannot_follow_raises(f, message):
         taped(f, jnp.float32(2))
 
 
-def test_a_custom_rule_that_closes_over_a_variable_raises():
-    with pytest.raises(TypeError, match="Pass it as an argument"):
-        taped(lambda x, v: closed_custom_jvp(v)(x), jnp.float32(1), tfl.Variable(2.0))
+@pytest.mark.parametrize("make", [jnp.float32, tfl.Variable], ids=["array", "Variable"])
+def test_a_custom_rule_never_drops_the_gradient_of_what_it_closes_over(make):
+    def recursive(x, v):
+        f = jax.custom_vjp(lambda y: y * v)
+        f.defvjp(lambda y: (f(y), None), lambda _, g: (g,))
+        return f(x)
+
+    for run, f in [
+        (taped, lambda x, v: closed_custom_jvp(v)(x)),
+        (taped, recursive),
+        (taped, lambda x, v: lax.map(closed_custom_jvp(v), x[None])),
+        (taped, lambda x, v: tfl.function(closed_custom_jvp(v))(x)),
+        (tfl.function(taped), recursive),
+        (tfl.function(taped), lambda x, v: recursive(jnp.ones(()), v)),
+    ]:
+        with pytest.raises((TypeError, ValueError), match="Pass it as an argument"):
+            run(f, jnp.float32(1), make(2.0))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, s: tfl.clip_by_value(x, -s, s),
+        lambda x, s: tfl.clip_by_norm(x, s) + tfl.clip_by_average_norm(x, s / 9),
+        lambda x, s: tfl.clip_by_global_norm([x], s)[0][0] * tfl.global_norm([x, s]),
+        lambda x, s: tfl.embedding_lookup(x, IDS, max_norm=s),
+        lambda x, s: tfl.embedding_bag(X, np.tile(IDS, (3, 1)), x, combiner="sqrtn") * s,
+        lambda x, s: s * tfl.fractional_max_pool(x[None, ..., None], 1.4, deterministic=True)[0],
+        lambda x, s: tfl.IndexedSlices(x, IDS, (3, 3)).coalesce().to_dense() * s,
+        lambda x, s: jnp.pad(x, 1, constant_values=s) * jnp.linspace(0, s, 5) + 2**s,
+        lambda x, s: jax.vmap(lambda row: jax.nn.relu(reversed_gradient(row) * s))(x),
+    ],
+)
+def test_gradients_reach_every_argument_of_an_op(f):
+    def loss(x, s):
+        return jnp.sum(f(x, s) ** 2)
+
+    expected = jax.jit(jax.grad(loss, (0, 1)))(X, 1.2)
+    for pair in zip(taped(loss, tfl.Variable(X), tfl.Variable(1.2)), expected, strict=True):
+        close(*pair)
 
 
 @pytest.mark.parametrize(
