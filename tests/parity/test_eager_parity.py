@@ -1,0 +1,115 @@
+"""Eager mode agrees with live TensorFlow, and differs where the migration page says so."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tensorflow_lite_py as tfl
+
+PAGE = Path(__file__).parents[2] / "docs" / "migration.md"
+X = np.array([[0.5, -1.0], [1.5, 0.25], [-2.0, 1.0]], np.float32)
+THEIRS = SimpleNamespace(
+    lib=tf, array=tf.constant, tanh=tf.tanh, stop=tf.stop_gradient, lookup=tf.nn.embedding_lookup
+)
+OURS = SimpleNamespace(
+    lib=tfl,
+    array=jnp.asarray,
+    tanh=jnp.tanh,
+    stop=jax.lax.stop_gradient,
+    lookup=tfl.embedding_lookup,
+)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_the_migration_page_ends_with_equal_weights(compiled, tmp_path):
+    code = "\n".join(re.findall(r"```python[^\n]*\n(.*?)```", PAGE.read_text(), re.DOTALL))
+    script = tmp_path / "migration.py"  # AutoGraph reads the source from a file
+    script.write_text(code if compiled else re.sub(r"@tfl?\.function\n", "", code))
+    exec(compile(script.read_text(), script, "exec"), names := {"__name__": __name__})
+    for ours, theirs in zip(names["weights"], names["tensorflow_weights"], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+    assert np.abs(names["weights"][0] - names["start_table"]).max() > 0.01
+
+
+def sparse_and_dense(on):
+    looked_up, mixed, sliced = (on.lib.Variable(X) for _ in range(3))
+    with on.lib.GradientTape() as tape:
+        y = on.lookup(looked_up, [2, 0, 2]) * on.lookup(mixed, [1, 1, 0]) * mixed * sliced[1]
+    return tape.gradient(y, [looked_up, mixed, sliced], output_gradients=on.array(X))
+
+
+def unconnected(on):
+    v, frozen, stopped = on.lib.Variable(X), on.lib.Variable(X, trainable=False), on.lib.Variable(X)
+    with on.lib.GradientTape(persistent=True) as tape:
+        with tape.stop_recording():
+            constant = v * v
+        y = constant * v * frozen * on.stop(stopped)
+    sources = [v, frozen, stopped]
+    return tape.gradient(y, sources) + tape.gradient(y, sources, unconnected_gradients="zero")
+
+
+def assigned_meanwhile(on):
+    v = on.lib.Variable(X)
+    with on.lib.GradientTape() as tape:
+        y = v * v
+        v.assign_add(y)
+        z = y * v
+    v.scatter_add(on.lib.IndexedSlices(on.array(X), on.array([1, 1, 0]), (3, 2)))
+    return [*tape.gradient([y, z], [v, y]), v]
+
+
+def second_order_and_jacobian(on):
+    x = on.array(X)
+    with on.lib.GradientTape() as outer:
+        outer.watch(x)
+        with on.lib.GradientTape() as inner:
+            inner.watch(x)
+            y = on.tanh(x) * x[0]
+        slope = inner.gradient(y, x)
+    return [slope, outer.jacobian(slope, x)]
+
+
+def made_on_the_first_call(on):
+    made = []
+
+    @on.lib.function
+    def accumulate(x):
+        if not made:
+            made.append(on.lib.Variable(2 * x))
+        return made[0].assign_add(x)
+
+    return [accumulate(on.array(X)), accumulate(on.array(3 * X)), *made]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        sparse_and_dense,
+        unconnected,
+        assigned_meanwhile,
+        second_order_and_jacobian,
+        made_on_the_first_call,
+    ],
+)
+def test_one_program_gives_the_same_results(program):
+    for ours, theirs in zip(program(OURS), program(THEIRS), strict=True):
+        assert (ours is None) == (theirs is None)
+        if isinstance(ours, tfl.IndexedSlices):
+            assert isinstance(theirs, tf.IndexedSlices)
+            ours = ours.to_dense()
+        if ours is not None:
+            np.testing.assert_allclose(ours, tf.convert_to_tensor(theirs), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3000,), (40, 60), (3, 3, 16, 32)])
+def test_the_default_initializer_has_tensorflows_range(shape):
+    theirs = tf.compat.v1.glorot_uniform_initializer(seed=0)(shape)
+    with tfl.VariableStore():
+        ours = tfl.get_variable("v", shape=shape)
+    np.testing.assert_allclose(np.abs(ours).max(), np.abs(theirs).max(), rtol=0.01)
