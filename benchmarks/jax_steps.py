@@ -53,9 +53,9 @@ def contender(work: Work, step: Callable[..., Any], tx: Any) -> Contender:
     return Contender(run, lambda call: (jax.block_until_ready(jax.device_put(work.ids(call))),))
 
 
-def by_grad(work: Work, tx: Any = None) -> Contender:
+def by_grad(work: Work, tx: Any = None, lookup: Lookup = tfl.embedding_lookup) -> Contender:
     tx = tx or tfl.optimizers.sparse_adagrad(LEARNING_RATE)
-    return contender(work, make_step(work, tfl.value_and_grad, tx), tx)
+    return contender(work, make_step(work, tfl.value_and_grad, tx, lookup), tx)
 
 
 def stock(work: Work, wrap: bool, tx: Any = None, lookup: Lookup = indexing) -> Contender:

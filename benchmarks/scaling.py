@@ -13,7 +13,10 @@ from benchmarks.work import LEARNING_RATE, Table, Work
 def temporary_mib(work: Work) -> float:
     tx = tfl.optimizers.sparse_adagrad(LEARNING_RATE)
     params = [jax.ShapeDtypeStruct((t.rows, t.width), jnp.float32) for t in work.tables], []
-    step = jax.jit(jax_steps.make_step(work, tfl.value_and_grad, tx), donate_argnums=(0, 1))
+    step = jax.jit(
+        jax_steps.make_step(work, tfl.value_and_grad, tx, tfl.embedding_lookup),
+        donate_argnums=(0, 1),
+    )
     compiled = step.lower(params, jax.eval_shape(tx.init, params), work.ids(0)).compile()
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 

@@ -37,7 +37,11 @@ def peers(work: Work) -> dict[str, Contender | None]:
 
 
 def main_step(work: Work, ids: str) -> Result:
-    ours = {OURS: jax_steps.by_grad(work), f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True)}
+    ours = {
+        OURS: jax_steps.by_grad(work),
+        f"{OURS}, table[ids]": jax_steps.by_grad(work, lookup=jax_steps.indexing),
+        f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True),
+    }
     dense = {"dense optax": jax_steps.stock(work, wrap=False)}
     return race_steps(f"Main step, {ids} ids", ours | peers(work) | dense, rounds=24)
 

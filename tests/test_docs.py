@@ -25,7 +25,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_resolve():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (path := page.parent / target).exists(), f"{page.name} links to {target}"
+            path = page.parent / target
+            assert path.exists(), f"{page.name} links to {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 assert anchor in [

@@ -79,6 +79,9 @@ def elementwise(
     def on_rows(count: int, *rows: Any) -> jax.Array:
         if name == "convert_element_type":  # its parameters may hold the whole table's sharding
             return lax.convert_element_type(rows[0], aval.dtype)
+        if name == "rsqrt" and jax.default_backend() == "cpu" and aval.dtype == jnp.float32:
+            # A root and a division are faster there. The `where` stops XLA from undoing this.
+            return 1 / jnp.where(rows[0] == 0, rows[0], jnp.sqrt(rows[0]))
         return bind(eqn, *vary_alike(*rows))[0]
 
     background = after_elementwise(name, eqn.params, backgrounds, aval.dtype)

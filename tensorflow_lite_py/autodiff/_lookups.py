@@ -22,7 +22,7 @@ from tensorflow_lite_py.autodiff._forms import (
 from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
 from tensorflow_lite_py.autodiff._jaxprs import Equation
 from tensorflow_lite_py.autodiff._scope import Selection
-from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids
+from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids, vectorised
 from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
 
 _MODES = lax.GatherScatterMode
@@ -45,6 +45,10 @@ class RowAccess(NamedTuple):
     @property
     def _last_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.window_axes), 0))
+
+    @property
+    def rows_come_last(self) -> bool:
+        return self.window_axes == tuple(self.block.ndim + axis for axis in self._last_axes)
 
     def ids(self, indices: Any) -> jax.Array:
         """Flat row ids, with padding for those that the op drops."""
@@ -119,7 +123,8 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
     if access is None or not interpreter.is_table(access.table):
         return None
     # This library's optimizers read their state with take_rows; that is no lookup of the user's.
-    if not any(call.params.get("name") == "take_rows" for call in interpreter.site.equations):
+    by_user = all(call.params.get("name") != "take_rows" for call in interpreter.site.equations)
+    if by_user:
         scope.note(_ledger.Lookup(table, access.slots))
     by_rows = isinstance(table, Deferred | Rows) and not is_patch(table)
     # XLA would repeat a one-row read wherever it is used, maybe after the table is written.
@@ -129,6 +134,8 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
         by_rows = False
     if not by_rows or explicit_sharding(access.block):
         (block,) = interpreter.bind(eqn, [table, *indices])
+        if by_user and access.id_column is not None and access.rows_come_last:
+            block = vectorised(block, interpreter.whole(indices[0])[..., access.id_column])
         scope.note_read(interpreter.whole(table), block)
         return [block]
     ids = access.ids(interpreter.whole(indices[0]))

@@ -58,6 +58,8 @@ class Scope:
         self.wholes: ChainMap[Form, jax.Array] = parent.wholes.new_child() if parent else ChainMap()
         self._memo: ChainMap[Any, Any] = parent._memo.new_child() if parent else ChainMap()
         self._reads: dict[int, list[jax.Array]] = defaultdict(list)
+        # Sums about to be written. Reading one back is cheaper than adding it up a second time.
+        self._due: set[Deferred] = set()
         self._read_tables: list[Any] = []  # keeps the ids in `_reads` from being reused
 
     def note(self, entry: _ledger.Entry) -> None:
@@ -117,17 +119,19 @@ class Scope:
         return self.wholes[value]
 
     def all_whole(self, values: Sequence[Value], site: Site) -> list[Any]:
-        """Like `whole`, but every table is read before any is written."""
-        for value in values:
-            if is_patch(value) and value not in self.wholes:
-                self._new_rows(value, site)
+        """Like `whole`, but old tables are read before they are written."""
+        patches = [value for value in values if is_patch(value) and value not in self.wholes]
+        self._due.update(patch for patch in patches if patch.addend is not None)
+        for patch in patches:
+            self._new_rows(patch, site)
         return [self.whole(value, site) for value in values]
 
     def _compute_rows(self, value: Value, selection: Selection, site: Site) -> jax.Array:
         if isinstance(value, Rows):
             return _sum_parts(value, selection).astype(value.aval.dtype)
         if isinstance(value, Deferred) and (
-            not is_patch(value) or selection.covers(value.background.support)
+            not is_patch(value)
+            or (value not in self._due and selection.covers(value.background.support))
         ):
             operands = [
                 self.rows(operand, selection, site) if by_row else self.whole(operand, value.site)

@@ -85,6 +85,20 @@ def backpropagate(seeds: Sequence[tuple[Node, Any]], sources: Sequence[Node | No
     return [results[source] for source in sources]
 
 
+def follow_only_from(
+    outputs: Iterable[Node | None], inputs: Sequence[Node | None], start: int
+) -> bool:
+    """Whether the ops since `start` lead from `inputs` alone to `outputs`."""
+    pending, found = [node for node in outputs if node], set(inputs)
+    while pending:
+        if (node := pending.pop()) not in found:
+            if node[0].time < start or not node[0].inputs:
+                return False
+            found.add(node)
+            pending += node[0].inputs
+    return True
+
+
 def _ancestors(ops: Iterable[Op]) -> list[Op]:
     """These ops and all that they depend on, oldest first."""
     found = set(ops)

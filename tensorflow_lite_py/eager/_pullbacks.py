@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+from jax.interpreters import ad
 
 from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._jaxprs import opened
@@ -90,7 +91,15 @@ class _Plan:
             return [x for x, keep in zip(gradients, wanted, strict=True) if keep]
 
         as_dense = {i: self._types[i] if is_sparse(x) else x for i, x in cotangents.items()}
-        jaxpr = jax.make_jaxpr(pull_back)(residuals, as_dense)
+        try:
+            jaxpr = jax.make_jaxpr(pull_back)(residuals, as_dense)
+        except ValueError:  # JAX 0.10's scan cannot take a symbolic zero for a stacked output
+
+            def with_real_zeros(residuals: list[Any], dense: dict[int, Any]) -> list[Any]:
+                zeros = {i: ad.zeros_like_aval(t) for i, t in self._types.items() if i not in dense}
+                return pull_back(residuals, zeros | dense)
+
+            jaxpr = jax.make_jaxpr(with_real_zeros)(residuals, as_dense)
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
         supply = (None if zero else x for x, zero in zip(gradients, _zeros(jaxpr), strict=True))

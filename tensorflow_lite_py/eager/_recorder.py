@@ -68,6 +68,11 @@ class Recorder(_tracing.Interceptor):
             self.follow(new, node)
 
     def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if primitive.name == "device_put" and self.recording:
+            array, row = _tracing.iterated_on_host() or (None, 0)
+            if self.node_of(array):
+                with under(self):
+                    return [array[row]]
         captured = _tracing.captured_by(params)
         nodes = list(map(self.node_of, operands))
         captures_followed = any(map(self.node_of, captured))
@@ -81,13 +86,13 @@ class Recorder(_tracing.Interceptor):
             outputs = self._inline(primitive, operands, params)
         else:
             self._check_visible(primitive, [*operands, *captured])
-            followed = tuple(node is not None for node in nodes)
+            followed, start = self._followed_by_any(operands), _backprop.leaf()[0].time
             with under(self.parent_trace):
                 if primitive.name == "device_put":
                     linearized = _pullbacks.linearize_call(call, operands, followed)
                 else:
                     linearized = _linearize(primitive, operands, params, followed)
-            outputs = self._record(nodes, *linearized)
+            outputs = self._record_all(operands, followed, start, *linearized)
         return outputs if primitive.multiple_results else outputs[0]
 
     def on_custom_call(
@@ -104,24 +109,46 @@ class Recorder(_tracing.Interceptor):
                     return body(*operands)
             with under(_Guard(self)):
                 return call(*operands)
+        followed, start = self._followed_by_any(operands), _backprop.leaf()[0].time
         unfollowed = list(map(self._unfollowed, operands))
         with under(guard := _Guard(self)):
-            followed = tuple(node is not None for node in nodes)
             linearized = _pullbacks.linearize_call(call, unfollowed, followed)
         guard.on_captured(linearized[0])
-        return self._record(nodes, *linearized)
+        return self._record_all(operands, followed, start, *linearized)
 
-    def _record(
+    def _with_enclosing(self) -> list[Recorder]:
+        chain, trace = [], self
+        while isinstance(trace, Recorder):
+            chain += [trace] if trace.recording else []
+            trace = trace.parent_trace
+        return chain
+
+    def _followed_by_any(self, operands: Sequence[Any]) -> tuple[bool, ...]:
+        chain = self._with_enclosing()
+        return tuple(any(tape.node_of(x) for tape in chain) for x in operands)
+
+    def _record_all(
         self,
-        nodes: Sequence[Node | None],
+        operands: Sequence[Any],
+        followed: tuple[bool, ...],
+        start: int,
         outputs: Sequence[Any],
         floats: Sequence[int],
         pullback: _pullbacks.Pullback,
     ) -> list[Any]:
-        op, outputs = Op([node for node in nodes if node], pullback), list(outputs)
-        for position in floats:
-            if isinstance(outputs[position], jax.Array):  # not a Python or NumPy constant
-                outputs[position] = self.output_of(op, outputs[position], position)
+        """Enclosing tapes saw the op with its custom rules already opened, so get this record."""
+        floats = [i for i in floats if isinstance(outputs[i], jax.Array)]  # not Python constants
+        outputs, ops = list(outputs), []
+        for tape in self._with_enclosing():
+            nodes = [tape.node_of(x) for x, f in zip(operands, followed, strict=True) if f]
+            seen = [tape.node_of(outputs[i]) for i in floats]
+            if tape is self or (any(nodes) and _backprop.follow_only_from(seen, nodes, start)):
+                ops.append((tape, Op([n or _backprop.leaf() for n in nodes], pullback)))
+        for i in floats:
+            if any(tape.node_of(outputs[i]) for tape, _ in ops):
+                outputs[i] = _tracing.alias(outputs[i], self.parent_trace)
+            for tape, op in ops:
+                tape.follow(outputs[i], (op, i))
         return outputs
 
     def _unfollowed(self, value: Any) -> Any:

@@ -110,8 +110,10 @@ class GradientTape:
             unconnected_gradients: what a source that `target` does not depend on gets: `"none"`
                 or `"zero"`.
         """
-        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
         targets = jax.tree.leaves(target, is_leaf=is_variable)
+        for variable in filter(is_variable, targets):
+            self._recorder.watch_variable(variable)
+        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
         weights = [None] * len(targets)
         if output_gradients is not None:
             layout: Any = jax.tree.structure(target, is_leaf=is_variable)
@@ -127,7 +129,7 @@ class GradientTape:
             traced = [x for x in targets if isinstance(x, jax.core.Tracer)]
             for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
                 if gradient is None and unconnected_gradients == "zero":
-                    gradients[index] = jnp.zeros_like(source)
+                    gradients[index] = jnp.zeros_like(jnp.asarray(source))
                 elif is_sparse(gradient) and traced:
                     # The target follows every lookup, so a later in-place update will too.
                     gradients[index] = with_values(gradient, ordered_after(gradient.values, traced))
@@ -137,8 +139,8 @@ class GradientTape:
         self, target: jax.Array, sources: PyTree, unconnected_gradients: Unconnected = "none"
     ) -> PyTree:
         """For each source, a dense array of shape `target.shape + source.shape`."""
-        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
         node = self._target_node(target)
+        leaves, structure, nodes = self._sources(sources, unconnected_gradients)
 
         def one_row(weights: jax.Array) -> list[Any]:
             seeds = [(node, _seed(target, weights.reshape(target.shape)))] if node else []
@@ -220,7 +222,8 @@ def _check_floats(value: Any, name: str) -> None:
 
 def _seed(target: Any, weights: Any) -> jax.Array:
     if weights is None:
-        return _ones_like(target)
+        frame, ones = current_frame(), _ones_like(target)
+        return frame.differentiable(ones) if frame and is_variable(target) else ones
     weights = jnp.asarray(weights.to_dense() if is_sparse(weights) else weights, target.dtype)
     if weights.shape != target.shape:
         raise ValueError(

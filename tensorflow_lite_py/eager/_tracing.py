@@ -116,7 +116,9 @@ class Interceptor(jax.core.Trace):
         self, primitive: Any, body: Any, jvp: Any, operands: Any, /, **params: Any
     ) -> Any:
         call = partial(primitive.bind, subfuns=(body, jvp), **params)
-        return self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+        outputs = self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+        _keep_one_result(body, jvp)
+        return outputs
 
     def process_custom_vjp_call(
         self,
@@ -129,7 +131,9 @@ class Interceptor(jax.core.Trace):
         **params: Any,
     ) -> Any:
         call = partial(primitive.bind, subfuns=(body, forward, backward), **params)
-        return self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+        outputs = self.on_custom_call(body.call_wrapped, call, self._resolved(operands))
+        _keep_one_result(body, forward)
+        return outputs
 
     def process_call(self, primitive: Any, body: Any, operands: Any, params: Any, /) -> Any:
         with under(self):
@@ -147,6 +151,13 @@ class Interceptor(jax.core.Trace):
             jaxpr, constants = opened(jax.make_jaxpr(call)(*operands))
             outputs = jax.jit(partial(jax.core.eval_jaxpr, jaxpr))(constants, *operands)
         return trees[0].update(outputs)
+
+
+def _keep_one_result(body: Any, rule: Any) -> None:
+    """JAX expects the body or its rule to have run, but staging and then a tape run both."""
+    if any(getattr(store, "_store", store) for store in rule.stores):  # true once filled
+        for store in filter(None, body.stores):
+            store.reset()
 
 
 class Surroundings(NamedTuple):
@@ -222,6 +233,19 @@ def is_ref(value: Any) -> bool:
     return (
         isinstance(value, jax.Ref) if isinstance(value, jax.core.Tracer) else type(value) is jax.Ref
     )
+
+
+def iterated_on_host() -> tuple[Any, int] | None:
+    """The split array, and its row, that `Array.__iter__` is fetching through the host, unseen."""
+    frame: Any = sys._getframe()
+    for _ in range(12):
+        if (frame := frame.f_back) is None:
+            break
+        code = frame.f_code
+        if code.co_name == "<genexpr>" and frame.f_globals["__name__"] == "jax._src.array":
+            names = frame.f_locals
+            return (names.get("self", names.get("x")), names["i"]) if "i" in names else None
+    return None
 
 
 def fills_outside_primitives() -> bool:

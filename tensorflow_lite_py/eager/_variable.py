@@ -186,7 +186,7 @@ class Variable(ArrayLike):
                 value = frame.stored(self) if raw else frame.load(self)
                 if for_jaxpr or any(tape.watches(self) for tape in tapes):
                     value = frame.differentiable(value)
-            value = _tracing.alias(value, base) if tapes and is_differentiable(value) else value
+            value = _tracing.alias(value, base) if is_differentiable(value) else value
         elif base is _tracing.EAGER:
             raise TypeError(f"tfl.function cannot know {self._label} at compile time.")
         else:

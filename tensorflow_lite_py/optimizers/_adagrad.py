@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import (
@@ -135,8 +134,9 @@ def _step(
         accumulator = accumulator + squares if ids is None else add_rows(accumulator, ids, squares)
     # Reading after the write keeps the write in place.
     sums = accumulator if ids is None else take_rows(accumulator, ids)
-    scale = jnp.where(sums > 0, lax.rsqrt(sums + eps), 0)
-    return (-(per_row(scale, wide) * wide) * rate).astype(gradient.dtype), accumulator
+    # On the CPU, XLA's rsqrt is slower than a root and a division.
+    roots = jnp.where(sums > 0, jnp.sqrt(sums + eps), jnp.inf)
+    return (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype), accumulator
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:

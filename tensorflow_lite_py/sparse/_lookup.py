@@ -162,6 +162,15 @@ def _read_unpadded_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
     return _read_unpadded(*primals), _read(tangents[0], jnp.where(padding, len(table), ids), 0)
 
 
+@jax.custom_jvp
+def _faster_in_training(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """Only there, because `vectorised` flushes subnormals, as any arithmetic on the rows would."""
+    return rows
+
+
+_faster_in_training.defjvp(lambda primals, tangents: (_rows.vectorised(*primals), tangents[0]))
+
+
 @partial(jax.jit, static_argnames="padding_id")
 def _lookup(
     table: jax.Array, ids: jax.Array, padding_id: int | None, max_norm: ArrayLike | None
@@ -174,6 +183,7 @@ def _lookup(
         rows = _read(table, narrow_ids)
     else:
         rows = _read_unpadded(table, narrow_ids, _is_padding(ids, padding_id))
+    rows = _faster_in_training(rows, narrow_ids)
     if max_norm is None:
         return rows
     return shrink_to_norm(rows, max_norm, tuple(range(ids.ndim, rows.ndim)))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import concrete, varying_axes
+from tensorflow_lite_py._arrays import concrete, vary_over, varying_axes
 from tensorflow_lite_py.sparse._sharding import explicit_sharding, lookup_sharding, unsplit
 
 MAX_HEIGHT = 2**31 - 2
@@ -100,6 +100,21 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return _set_at_once(table, ids, rows)
 
 
+@jax.jit
+def vectorised(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """Freshly gathered `rows`, with their gather compiled to vector instructions.
+
+    On the CPU, XLA runs a bare gather one float at a time, and then has too few rows in flight to
+    hide the table's cache misses. Fused with a division by an opaque 1, it is vectorised.
+    """
+    on_one_cpu = jax.default_backend() == "cpu" and jax.typeof(rows).sharding.mesh.size <= 1
+    if not (on_one_cpu and rows.dtype == jnp.float32 and 0 < 16 * ids.size <= rows.size):
+        return rows
+    anything = lax.broadcasted_iota(rows.dtype, rows.shape, rows.ndim - 1)
+    anything += per_row(ids.astype(rows.dtype), rows)  # XLA would turn a broadcast into a product
+    return rows / (anything * 0 + 1)
+
+
 def ordered_after(rows: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:
     """`rows` unchanged, but not computed before `reads` are.
 
@@ -150,5 +165,7 @@ def gather_across(ids: jax.Array, rows: jax.Array, axis_name: Any) -> tuple[jax.
     """Every replica's ids and rows, end to end, on every replica."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     by_shard_map = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)  # or by vmap
-    to = "invarying" if by_shard_map else "varying"
-    return lax.all_gather((ids, rows), axis_name, tiled=True, to=to)
+    if not by_shard_map:
+        return lax.all_gather((ids, rows), axis_name, tiled=True)
+    parts = tuple(vary_over(x, frozenset(names)) for x in (ids, rows))
+    return lax.all_gather(parts, axis_name, tiled=True, to="invarying")
