@@ -93,7 +93,8 @@ class ReplicaFrame(Frame):
             raise ValueError(
                 f"The replicas could write different values to {variable._label}, which they all "
                 "share. Make it in strategy.scope(reduction) or strategy.replica_local_scope("
-                "reduction), or combine the value with all_reduce first."
+                "reduction), or combine the value with all_reduce first. A read inside a tape's "
+                "block, or by a jit that closes over the Variable, counts as differing."
             )
         self.overwrite(variable, value)
 

@@ -25,7 +25,7 @@ from tensorflow_lite_py.distribute._replicas import (
 )
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._frame import Frame, current_frame
-from tensorflow_lite_py.eager._function import Function
+from tensorflow_lite_py.eager._function import Function, is_traced
 from tensorflow_lite_py.eager._placement import placing
 from tensorflow_lite_py.eager._program import Program, stage
 from tensorflow_lite_py.eager._variable import Variable, is_variable, writing
@@ -111,7 +111,8 @@ class MirroredStrategy:
                 structure, [next(supply) if is_array(x) else x for x in leaves]
             )
             with self.scope():
-                return fn(*args, **kwargs)
+                result = fn(*args, **kwargs)
+            return jax.tree.map(lambda x: jnp.asarray(x) if is_traced(x) else x, result)
 
         return self._execute(self._stage(call, arrays, specs, frame), arrays, specs, frame)
 

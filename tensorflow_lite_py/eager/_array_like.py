@@ -98,3 +98,4 @@ class ArrayLike:
     astype, reshape, ravel, squeeze = map(_attribute, ["astype", "reshape", "ravel", "squeeze"])
     transpose, dot, item, tolist = map(_attribute, ["transpose", "dot", "item", "tolist"])
     sum, mean, min, max = map(_attribute, ["sum", "mean", "min", "max"])
+    copy, flatten, std, var = map(_attribute, ["copy", "flatten", "std", "var"])

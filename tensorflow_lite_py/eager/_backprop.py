@@ -33,12 +33,21 @@ def _pass_on(cotangents: dict[int, Any], wanted: tuple[bool, ...]) -> list[Any]:
     return [cotangents[0]] * len(wanted)
 
 
+def now() -> int:
+    return next(_clock)
+
+
 def leaf() -> Node:
     return Op((), _pass_on), 0
 
 
 def same_as(node: Node) -> Node:
     return Op((node,), _pass_on), 0
+
+
+def original(node: Node | None) -> Node | None:
+    """What `same_as` was given, if it made this node."""
+    return node[0].inputs[0] if node and node[0].pullback is _pass_on and node[0].inputs else None
 
 
 def refusal(message: str) -> Pullback:

@@ -1,7 +1,8 @@
 """Saves and restores state by name, through Orbax.
 
 Format 1: `directory/<step>/` is an Orbax checkpoint of two items. `manifest` is JSON: the format's
-number, and each entry's name, shape and dtype. `arrays` maps an entry's position to its value.
+number, each entry's name, shape and dtype, and the entries that optimizers train. `arrays` maps an
+entry's position to its value.
 """
 
 import operator
@@ -46,7 +47,8 @@ def save_checkpoint(directory: Directory, step: int, state: PyTree) -> None:
         values = [x._read(lend=True) if is_variable(x) else x for x in entries.values()]
         described = [{"name": name, **_description(x)} for name, x in entries.items()]
         arrays = {str(i): _savable(x) for i, x in enumerate(values) if np.size(x)}
-        items = {"manifest": ocp.args.JsonSave({"format": _FORMAT, "entries": described})}
+        manifest = {"format": _FORMAT, "entries": described, "trains": _trained(state, entries)}
+        items = {"manifest": ocp.args.JsonSave(manifest)}
         if arrays:
             items["arrays"] = ocp.args.PyTreeSave(arrays)
         with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
@@ -84,6 +86,7 @@ def restore_checkpoint(directory: Directory, state: PyTree, step: int | None = N
     ):
         manifest = checkpointer.restore(path, ocp.args.Composite(manifest=ocp.args.JsonRestore()))
         names = _matched_names(manifest["manifest"], entries, path)
+        _check_same_training(manifest["manifest"].get("trains", {}), _trained(state, entries))
         wanted = {
             str(i): _restore_args(ocp, entries[name])
             for i, name in enumerate(names)
@@ -107,9 +110,7 @@ def _orbax() -> ModuleType:
     try:
         import orbax.checkpoint
     except ImportError as error:
-        raise ImportError(
-            "Checkpoints need Orbax: pip install 'tensorflow_lite_py[checkpoint]'."
-        ) from error
+        raise ImportError("Checkpoints need Orbax: pip install orbax-checkpoint.") from error
     return orbax.checkpoint
 
 
@@ -150,6 +151,29 @@ def _entries(state: PyTree) -> dict[str, Any]:
     if repeated := [name for name, count in Counter(n for n, _ in found).items() if count > 1]:
         raise ValueError(f"state holds two values under each of the names {repeated}. Rename one.")
     return dict(found)
+
+
+def _trained(state: PyTree, entries: dict[str, Any]) -> dict[str, str]:
+    """For each key of each optimizer's state, the entry that it belongs to."""
+    names = {id(value): name for name, value in entries.items()}
+    return {
+        joined(path_name(path), key): names[id(variable)]
+        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable)
+        if isinstance(leaf, Optimizer) and leaf._step
+        for variable, key in leaf._step.keys.items()
+        if id(variable) in names
+    }
+
+
+def _check_same_training(saved: dict[str, str], current: dict[str, str]) -> None:
+    """Unnamed Variables are keyed by their order, so another order would swap their state."""
+    for key in sorted(saved.keys() & current.keys()):
+        if saved[key] != current[key]:
+            raise ValueError(
+                f"The optimizer state {key!r} was saved for {saved[key]!r}, but now belongs to "
+                f"{current[key]!r}, so nothing was restored. Build the optimizer with its "
+                "Variables in the saved order."
+            )
 
 
 def _description(leaf: Any) -> dict[str, Any]:

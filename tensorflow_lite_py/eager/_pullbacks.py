@@ -15,7 +15,7 @@ from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._jaxprs import opened
 from tensorflow_lite_py.autodiff._rewrite import rewrite
 from tensorflow_lite_py.eager._custom_rules import check_custom_rules
-from tensorflow_lite_py.eager._tracing import symbolic_zero
+from tensorflow_lite_py.eager._tracing import StandIn, captured_by, symbolic_zero
 from tensorflow_lite_py.eager._variable import is_differentiable
 from tensorflow_lite_py.sparse._indexed_slices import is_sparse
 
@@ -100,6 +100,9 @@ class _Plan:
                 return pull_back(residuals, zeros | dense)
 
             jaxpr = jax.make_jaxpr(with_real_zeros)(residuals, as_dense)
+        for constant in captured_by({"jaxpr": jaxpr}):
+            if isinstance(constant, StandIn):  # a custom backward rule reads a Variable
+                constant.full_lower()
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
         supply = (None if zero else x for x, zero in zip(gradients, _zeros(jaxpr), strict=True))

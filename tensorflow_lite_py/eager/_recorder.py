@@ -69,10 +69,10 @@ class Recorder(_tracing.Interceptor):
 
     def on_primitive(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
         if primitive.name == "device_put" and self.recording:
-            array, row = _tracing.iterated_on_host() or (None, 0)
-            if self.node_of(array):
+            fetch = _tracing.iterated_on_host()
+            if fetch and self.node_of(fetch[0]):
                 with under(self):
-                    return [array[row]]
+                    return [fetch[0][fetch[1]]]
         captured = _tracing.captured_by(params)
         nodes = list(map(self.node_of, operands))
         captures_followed = any(map(self.node_of, captured))
@@ -86,7 +86,7 @@ class Recorder(_tracing.Interceptor):
             outputs = self._inline(primitive, operands, params)
         else:
             self._check_visible(primitive, [*operands, *captured])
-            followed, start = self._followed_by_any(operands), _backprop.leaf()[0].time
+            followed, start = self._followed_by_any(operands), _backprop.now()
             with under(self.parent_trace):
                 if primitive.name == "device_put":
                     linearized = _pullbacks.linearize_call(call, operands, followed)
@@ -109,7 +109,7 @@ class Recorder(_tracing.Interceptor):
                     return body(*operands)
             with under(_Guard(self)):
                 return call(*operands)
-        followed, start = self._followed_by_any(operands), _backprop.leaf()[0].time
+        followed, start = self._followed_by_any(operands), _backprop.now()
         unfollowed = list(map(self._unfollowed, operands))
         with under(guard := _Guard(self)):
             linearized = _pullbacks.linearize_call(call, unfollowed, followed)

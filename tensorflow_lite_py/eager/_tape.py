@@ -125,7 +125,7 @@ class GradientTape:
             seeds = [
                 (self._target_node(x), _seed(x, w)) for x, w in zip(targets, weights, strict=True)
             ]
-            gradients = _backprop.backpropagate([(n, seed) for n, seed in seeds if n], nodes)
+            gradients = _gradients([(node, seed) for node, seed in seeds if node], nodes)
             traced = [x for x in targets if isinstance(x, jax.core.Tracer)]
             for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
                 if gradient is None and unconnected_gradients == "zero":
@@ -208,6 +208,18 @@ class GradientTape:
                 "This tape has given its one gradient and freed its record. Ask for all sources "
                 "in one call, or use GradientTape(persistent=True)."
             )
+
+
+def _gradients(seeds: list[tuple[Node, Any]], sources: list[Node | None]) -> list[Any]:
+    """Refuses a source that is an unused read of a Variable which the target does depend on."""
+    found = _backprop.backpropagate(seeds, [*sources, *map(_backprop.original, sources)])
+    of_sources, of_variables = found[: len(sources)], found[len(sources) :]
+    if any(a is None and b is not None for a, b in zip(of_sources, of_variables, strict=True)):
+        raise ValueError(
+            "A source is a read of a Variable that the target does not use. jax.tree.leaves gives "
+            "such reads: pass the Variables themselves, or the whole tree, as sources."
+        )
+    return of_sources
 
 
 def _check_floats(value: Any, name: str) -> None:

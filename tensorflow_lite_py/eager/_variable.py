@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from tensorflow_lite_py._arrays import as_ids, is_array
 from tensorflow_lite_py.eager import _tracing
@@ -118,6 +120,14 @@ class Variable(ArrayLike):
             result = array[index]
             self._shared |= result.size == array.size and current_frame() is None  # as in v[...]
         return result
+
+    def __rmul__(self, other: Any) -> jax.Array:
+        if sys._getframe(1).f_code is optax.scale_by_learning_rate.__code__:
+            raise TypeError(
+                f"optax would read {self._label} once, and miss later assignments. Pass the "
+                "learning rate as a schedule: lambda step: variable.value."
+            )
+        return other * self.value
 
     def __repr__(self) -> str:
         heading = f"{self._label}, {self.dtype}{list(self.shape)}"
