@@ -1,6 +1,7 @@
 """Eager mode beside TensorFlow and plain JAX: `python -m benchmarks.eager`."""
 
 import gc
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 
 import tensorflow_lite_py as tfl
-from benchmarks.harness import OURS, Contender, Result, peer, race
+from benchmarks.harness import OURS, Contender, Result, cpu_peer, race
 
 CHAIN_OPS = 100
 ROWS, WIDTH, BATCH = 1_000_000, 64, 4096
@@ -111,15 +112,6 @@ def compiled_step() -> Result:
 def eager_step(tf: ModuleType | None) -> Result:
     step, wait = variable_step()
     contenders = {OURS: Contender(lambda batch: (step(batch), wait()), batch_of)}
-    for call in range(3):
-        contenders[OURS].run(*batch_of(call))
-    peak = reset_peak_memory()
-    for call in range(10):
-        contenders[OURS].run(*batch_of(call))
-    print(
-        f"10 eager sparse steps raise peak memory by {memory('VmHWM') - peak:.1f} MiB; "
-        f"one table is {ROWS * WIDTH * 4 / MIB:.0f} MiB"
-    )
     if tf:
         tables = [tf.Variable(tf.fill((ROWS, WIDTH), 0.1)) for _ in range(2)]
         optimizer = tf.compat.v1.train.AdagradOptimizer(0.1)
@@ -148,6 +140,19 @@ def reset_peak_memory() -> float:
     return memory("VmHWM")
 
 
+def report_peak_of_sparse_steps() -> None:
+    step, wait = variable_step()
+    for call in range(13):
+        if call == 3:
+            peak = reset_peak_memory()
+        step(*batch_of(call))
+        wait()
+    print(
+        f"10 eager sparse steps raise peak memory by {memory('VmHWM') - peak:.1f} MiB; "
+        f"one table is {ROWS * WIDTH * 4 / MIB:.0f} MiB"
+    )
+
+
 def report_memory_over_steps() -> None:
     (step, wait), (batch,) = variable_step(rows=1000), batch_of(0, rows=1000, size=32)
     print(f"memory over {MEMORY_STEPS:,} eager steps")
@@ -162,12 +167,12 @@ def report_memory_over_steps() -> None:
 
 
 def run() -> list[Result]:
-    tf = peer("tensorflow")
-    results = [small_ops(tf), compiled_step()]
-    gc.collect()
-    results.append(eager_step(tf))
-    gc.collect()
-    report_memory_over_steps()
+    tf = cpu_peer("tensorflow")
+    results = [small_ops(tf), compiled_step(), eager_step(tf)]
+    if sys.platform == "linux":
+        for report in report_peak_of_sparse_steps, report_memory_over_steps:
+            gc.collect()
+            report()
     return results
 
 

@@ -25,6 +25,7 @@ from tensorflow_lite_py.autodiff._forms import (
     Site,
     Value,
     aval_of,
+    is_patch,
     is_row_sparse,
     slot_count,
 )
@@ -125,6 +126,11 @@ class Interpreter:
     def bind(self, eqn: Equation, operands: Sequence[Value]) -> list[Any]:
         """Runs the equation as written."""
         return bind(eqn, *self.scope.all_whole(operands, self.site))
+
+    def written(self, values: Sequence[Value]) -> Sequence[Value]:
+        """Finishes pending writes before a nested trace: one made twice would copy its table."""
+        self.scope.all_whole([x for x in values if is_patch(x)], self.site)
+        return list(map(self.scope.settled, values))
 
     def can_list_rows(self, value: Value) -> bool:
         if not (is_row_sparse(value) and self.is_table(value.aval)):

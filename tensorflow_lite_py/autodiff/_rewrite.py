@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from tensorflow_lite_py.autodiff import _arithmetic, _control_flow, _ledger, _lookups
+from tensorflow_lite_py.autodiff import _arithmetic, _calls, _ledger, _lookups, _loops
 from tensorflow_lite_py.autodiff._forms import Part, Rows, Slots, Value
 from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter
 from tensorflow_lite_py.autodiff._jaxprs import nested_equations, opened
@@ -22,8 +22,10 @@ from tensorflow_lite_py.sparse._indexed_slices import (
 from tensorflow_lite_py.sparse._rows import take_rows, zero_padding
 
 # The rules that decide a gradient's type. Programs rely on that type, so new rules go in `_RULES`.
-_LOOKUP_RULES = _arithmetic.LOOKUP_RULES | _lookups.LOOKUP_RULES | _control_flow.LOOKUP_RULES
-_RULES = _arithmetic.RULES | _lookups.RULES | _control_flow.RULES
+_LOOKUP_RULES = (
+    _arithmetic.LOOKUP_RULES | _lookups.LOOKUP_RULES | _calls.LOOKUP_RULES | _loops.LOOKUP_RULES
+)
+_RULES = _arithmetic.RULES | _lookups.RULES | _calls.RULES | _loops.RULES
 
 
 def interpreter_for(
@@ -33,7 +35,7 @@ def interpreter_for(
     inner = opened(jaxpr)[0]
     if not all(isinstance(v.aval, jax.core.ShapedArray) for v in (*inner.constvars, *inner.invars)):
         # `rewrite` could not keep a custom rule's derivative: a ref cannot enter a custom_jvp.
-        rules = {name: rules[name] for name in rules.keys() - _control_flow.CUSTOM_CALLS}
+        rules = {name: rules[name] for name in rules.keys() - _calls.CUSTOM_CALLS}
     heights = {
         eqn.invars[0].aval.shape[0]
         for eqn in nested_equations(jaxpr)
@@ -54,7 +56,7 @@ def rewrite(
     inner, constants = opened(jaxpr)
     may_be_sparse = may_be_sparse or [False] * len(inner.outvars)
     inlines_custom_rule = any(
-        eqn.primitive.name in _control_flow.CUSTOM_CALLS
+        eqn.primitive.name in _calls.CUSTOM_CALLS
         and eqn.primitive.name in interpreter.rules
         and interpreter.involves_tables(eqn.params["call_jaxpr"])
         for eqn in nested_equations(jaxpr)

@@ -70,6 +70,13 @@ class Scope:
         self._read_tables.append(table)
         self._reads[id(table)].append(result)
 
+    def note_nested_reads(self, operands: Sequence[Value], results: Sequence[Value]) -> None:
+        """A loop or a branch has read its operands once any of its results exists."""
+        arrays = (x for x in results if isinstance(x, jax.Array))
+        for result in [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)][:1]:
+            for table in operands:
+                self.note_read(table, result)
+
     def settled(self, value: Value) -> Value:
         """A form that was built whole and has no sparse use is, from then on, just its array."""
         if isinstance(value, Deferred) and value in self.wholes:

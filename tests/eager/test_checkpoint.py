@@ -55,7 +55,7 @@ def test_a_plain_pytree_comes_back_bit_for_bit(tmp_path):
 @pytest.mark.parametrize(("before", "after"), [(8, 2), (1, 4), (4, 1)])
 def test_split_tables_restore_on_another_device_count(tmp_path, before, after, axis_type):
     def rows(count):
-        return NamedSharding(Mesh(jax.devices()[:count], "x", axis_types=(axis_type,)), P("x"))
+        return NamedSharding(Mesh(jax.devices("cpu")[:count], "x", axis_types=(axis_type,)), P("x"))
 
     table = np.arange(48, dtype=np.float32).reshape(16, 3)
     saved = jax.device_put(table, rows(before))

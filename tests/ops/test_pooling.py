@@ -19,15 +19,6 @@ max_pool = functools.partial(tfl.fractional_max_pool, deterministic=True, seed=1
 both_pools = pytest.mark.parametrize("pool", [avg_pool, max_pool], ids=["avg", "max"])
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """Skips LLVM's optimizations, which take most of the time here. XLA's own passes still run."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
