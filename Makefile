@@ -24,7 +24,7 @@ bench: $(VENV)/has-bench
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
-# PINS adds requirements, as in: make test PINS=jax==0.10.2
+# PIP_ARGS goes to pip, as in: make test PIP_ARGS=jax==0.10.2
 $(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PIP_ARGS)
 	touch $@

@@ -1,4 +1,5 @@
 import os
+import re
 
 import jax
 import pytest
@@ -21,6 +22,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The examples take longest, so they start first and the other workers share out the rest."""
+    items.sort(key=lambda item: item.path.parent.name != "examples")
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
@@ -33,8 +39,8 @@ def compile_quickly(request):
 
     It stays on where rounding is what is tested, and in the examples' own processes.
     """
-    tests_rounding = (
-        request.path.parent.name in ("metrics", "parity") or "clip" in request.path.name
+    tests_rounding = request.path.parent.name == "parity" or re.search(
+        "range|edges|bits|stall", request.node.name
     )
     on_cpu = jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", on_cpu and not tests_rounding)

@@ -127,10 +127,10 @@ class Interpreter:
         """Runs the equation as written."""
         return bind(eqn, *self.scope.all_whole(operands, self.site))
 
-    def written(self, values: Sequence[Value]) -> Sequence[Value]:
+    def written(self, values: Sequence[Value]) -> tuple[Value, ...]:
         """Finishes pending writes before a nested trace: one made twice would copy its table."""
         self.scope.all_whole([x for x in values if is_patch(x)], self.site)
-        return list(map(self.scope.settled, values))
+        return tuple(map(self.scope.settled, values))
 
     def can_list_rows(self, value: Value) -> bool:
         if not (is_row_sparse(value) and self.is_table(value.aval)):

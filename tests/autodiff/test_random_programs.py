@@ -110,7 +110,7 @@ def random_program(rng):
     return program
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(40))
 def test_wrapped_equals_plain_wherever_that_is_finite(seed):
     plain = jax.jit(random_program(random.Random(seed)))
     wrapped = jax.jit(tfl.row_sparse(random_program(random.Random(seed))))

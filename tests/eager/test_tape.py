@@ -107,7 +107,7 @@ def doubled_slope(x):
     return x * 1
 
 
-doubled_slope.defjvp(lambda primals, tangents: (primals[0] * 1, 2 * tangents[0]))
+doubled_slope.defjvp(lambda primals, tangents: (doubled_slope(*primals), 2 * tangents[0]))
 
 
 def closed_custom_jvp(x):

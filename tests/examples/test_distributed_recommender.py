@@ -1,6 +1,5 @@
 """Real processes over gloo on loopback: the single-device result, even after one is killed."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from tests.support import assert_close
 SCRIPT = Path(__file__).parents[2] / "examples/distributed_recommender.py"
 EPOCHS = 4
 ENDS_WITHIN_SECONDS = 60  # as docs/distribution.md states
-CPU_ONLY = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
 def command(folder, *flags):
@@ -25,7 +23,7 @@ def command(folder, *flags):
 
 def finish(folder, *flags):
     """Runs to the end. Returns the lines printed, and the last checkpoint's arrays."""
-    output = subprocess.check_output(command(folder, *flags), text=True, env=CPU_ONLY, timeout=600)
+    output = subprocess.check_output(command(folder, *flags), text=True, timeout=600)
     path, checkpointer = folder / f"{EPOCHS}/arrays", ocp.PyTreeCheckpointer()
     as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
     names = checkpointer.metadata(path).item_metadata.tree
@@ -43,7 +41,6 @@ def kill_one_of_two(folder, moment_has_come):
             command(folder, *flags, "--process-id", index),
             stdout=subprocess.PIPE,
             text=True,
-            env=CPU_ONLY,
         )
         for index in "01"
     ]
@@ -59,7 +56,10 @@ def kill_one_of_two(folder, moment_has_come):
             worker.communicate()
 
 
-def test_two_processes_survive_kills_and_match_one_device(tmp_path):
+def test_two_processes_survive_kills_and_match_one_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     expected_lines, expected = finish(tmp_path / "one")
     folder = tmp_path / "two"
 

@@ -125,13 +125,13 @@ def test_norm_clip_gradient_edges(clip, x, limit, expected):
     assert_close(gradient, np.array(expected), 1e-5, 0)
 
 
-@pytest.mark.parametrize("limit", [0.7, 30.0])
-def test_norm_derivatives_match_finite_differences(limit, x64):
+def test_norm_derivatives_match_finite_differences(x64):
     @jax.jit
     def clips(x, limit):
         return tfl.clip_by_norm(x, limit, 1), tfl.clip_by_global_norm([x, x[0]], limit)
 
-    check_grads(clips, (normal(0, 2, 3, dtype=float), limit), order=2)
+    for limit in 0.7, 30.0:
+        check_grads(clips, (normal(0, 2, 3, dtype=float), limit), order=2)
 
 
 def test_global_norm_of_any_tree():

@@ -113,3 +113,19 @@ def test_the_default_initializer_has_tensorflows_range(shape):
     with tfl.VariableStore():
         ours = tfl.get_variable("v", shape=shape)
     np.testing.assert_allclose(np.abs(ours).max(), np.abs(theirs).max(), rtol=0.01)
+
+
+def test_nested_tapes_each_apply_a_custom_rule():
+    ours = jax.custom_vjp(lambda x: x)
+    ours.defvjp(lambda x: (x, None), lambda _, g: (3 * g,))
+    theirs = tf.custom_gradient(lambda x: (tf.identity(x), lambda g: 3 * g))
+
+    def derivatives(library, tripled_slope):
+        x = library.Variable(2.0)
+        with library.GradientTape() as outer:
+            with library.GradientTape() as inner:
+                y = tripled_slope(x * 1) ** 3
+            slope = inner.gradient(y, x)
+        return float(slope), float(outer.gradient(slope, x))
+
+    assert derivatives(tfl, ours) == derivatives(tf, theirs)
