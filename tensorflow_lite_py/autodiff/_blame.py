@@ -49,8 +49,8 @@ def _remedy(frames: list[Any], primitive: str, transform: str | None) -> str:
 
 
 def _frames(site: Site) -> list[Any]:
-    """Innermost first. A jitted helper's traceback is from its first call, maybe elsewhere, so it
-    counts only if the helper is not a library's."""
+    """Innermost first. A jitted function keeps the traceback of its first call, which may have
+    been elsewhere, so only the frames inside it count."""
     frames: list[Any] = []
     for depth, eqn in enumerate(site.equations):
         own = list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []

@@ -96,3 +96,35 @@ def test_differentiating_through_the_update_keeps_custom_rules():
         )
 
     assert jax.grad(total)(jnp.array([1.0, 0.75, 0.75])).tolist() == [1, 0, 0]
+
+
+def lookahead_step(wrap_tx, grad):
+    tx = wrap_tx(optax.lookahead(optax.adagrad(0.1), 1, 0.5))
+
+    def step(params, ids):
+        params = optax.LookaheadParams.init_synced(params)
+        updates, state = tx.update(grad(loss)(params.fast, ids), tx.init(params), params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def line_search_step(wrap_tx, grad):
+    tx = wrap_tx(optax.lbfgs())
+
+    def step(params, ids):
+        gradients, value_fn = grad(loss)(params, ids), lambda params: loss(params, ids)
+        extra = {"value": value_fn(params), "grad": gradients, "value_fn": value_fn}
+        return optax.apply_updates(
+            params, tx.update(gradients, tx.init(params), params, **extra)[0]
+        )
+
+    return step
+
+
+@pytest.mark.parametrize("make_step", [lookahead_step, line_search_step])
+def test_optimizers_with_their_own_calling_conventions(make_step):
+    plain = make_step(lambda tx: tx, jax.grad)
+    expected = jax.jit(plain)(PARAMS, BATCHES[0])
+    for step in tfl.row_sparse(plain), make_step(tfl.optimizers.sparse, tfl.grad):
+        assert_close(jax.jit(step)(PARAMS, BATCHES[0]), expected, 1e-4, 1e-5)
