@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def kill_one_of_two(folder, moment_has_come):
         )
         for index in "01"
     ]
+    watchdog = threading.Timer(300, survivor.kill)  # a hang fails the test, and does not stall it
+    watchdog.start()
     try:
         while not moment_has_come(survivor):
             assert survivor.poll() is None
@@ -51,6 +54,7 @@ def kill_one_of_two(folder, moment_has_come):
         victim.kill()
         return survivor.wait(ENDS_WITHIN_SECONDS)
     finally:
+        watchdog.cancel()
         for worker in workers:
             worker.kill()
             worker.communicate()
@@ -58,8 +62,6 @@ def kill_one_of_two(folder, moment_has_come):
 
 def test_two_processes_survive_kills_and_match_one_device(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     expected_lines, expected = finish(tmp_path / "one")
     folder = tmp_path / "two"
 
