@@ -1,6 +1,6 @@
 """The global clip and the precision metric, alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -16,8 +16,9 @@ def jitted(function: Callable[..., Any], *arguments: Any) -> Contender:
     return Contender(lambda: jax.block_until_ready(function(*arguments)))
 
 
-def global_clip() -> Result:
-    leaves = list(np.random.default_rng(0).normal(size=(200, 250, 200)).astype(np.float32))
+def global_clip(title: str, heights: Iterable[int]) -> Result:
+    rng = np.random.default_rng(0)
+    leaves = [rng.normal(size=(height, 200)).astype(np.float32) for height in heights]
     stock = optax.clip_by_global_norm(1.0)
     contenders = {
         OURS: jitted(lambda tree: tfl.clip_by_global_norm(tree, 1.0), leaves),
@@ -29,7 +30,7 @@ def global_clip() -> Result:
             tensors
         )
         contenders["TensorFlow"] = Contender(lambda: clip(tensors))
-    return race("Global clip, 200 leaves, 10M numbers", contenders, rounds=24)
+    return race(f"Global clip, 10M numbers in 200 leaves {title}", contenders, rounds=24)
 
 
 def precision() -> Result:
@@ -52,4 +53,8 @@ def precision() -> Result:
 
 
 def run() -> list[Result]:
-    return [global_clip(), precision()]
+    return [
+        global_clip("of one shape", [250] * 200),
+        global_clip("of 200 shapes", range(151, 351)),
+        precision(),
+    ]

@@ -6,6 +6,7 @@ factor `limit / norm`. Both are therefore held as a mantissa and a power of two.
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import squared_magnitude, summing_dtype
+from tensorflow_lite_py._tuned import tuned
+
+_ARRAYS_PER_KERNEL = 16
 
 Axes = tuple[int, ...] | None  # None: every axis of every array, down to one scalar
 
@@ -58,7 +62,7 @@ def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
     def sum_squares(scale: jax.Array | None) -> jax.Array:
         wide = (x.astype(jnp.result_type(summing_dtype(x.dtype), dtype)) for x in arrays)
         squares = (squared_magnitude(x if scale is None else x * scale) for x in wide)
-        return _sum(list(squares), axes, dtype)
+        return _sum_squares(list(squares), axes, dtype)
 
     # One pass serves ordinary input. If the sum left the safe range, one fixed power of two
     # brings any normal input back into it, and a second pass is taken.
@@ -112,6 +116,31 @@ def shrink_to_norm(x: jax.Array, limit: ArrayLike, axes: Axes, times: int = 1) -
 def _sum(arrays: list[jax.Array], axes: Axes, dtype: Any) -> jax.Array:
     sums = [x.sum(axes, keepdims=axes is not None) for x in arrays]
     return functools.reduce(operator.add, sums) if sums else jnp.zeros((), dtype)
+
+
+def _sum_squares(squares: list[jax.Array], axes: Axes, dtype: Any) -> jax.Array:
+    """`_sum`. The CPU is quicker when one kernel reads several arrays of one shape together."""
+    if len({x.shape for x in squares}) == len(squares):
+        return _sum(squares, axes, dtype)
+
+    def together(*squares: jax.Array) -> jax.Array:
+        alike = defaultdict(list)
+        for x in squares:
+            alike[x.shape].append(x)
+        batches = [
+            group[start : start + _ARRAYS_PER_KERNEL]
+            for group in alike.values()
+            for start in range(0, len(group), _ARRAYS_PER_KERNEL)
+        ]
+        return _sum([_add_up(*batch) for batch in batches], axes, dtype)
+
+    return tuned(lambda *squares: _sum(list(squares), axes, dtype), together, *squares)
+
+
+def _add_up(first: jax.Array, *others: jax.Array) -> jax.Array:
+    # The idle `where` keeps the additions out of XLA's library reduction, which is slower at them.
+    total = sum(others, first)
+    return jnp.where(total < 0, 0, total) if others else total
 
 
 def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:

@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import tensorflow_lite_py as tfl
 
 MIB = 2**20
+
+needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's own code")
 
 
 def is_sparse(leaf):

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import vary_over, varying_axes
+from tensorflow_lite_py._tuned import tuned_p
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results
 from tensorflow_lite_py.autodiff._forms import (
+    Form,
     Part,
     Slots,
     Value,
@@ -47,6 +49,16 @@ def jit(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
         return None
     results = call(interpreter, eqn, *constrained(operands, eqn.params["in_shardings"]))
     return constrained(results or [], eqn.params["out_shardings"])
+
+
+def tuned(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
+    """Keeps the CPU's code, unless the plain code has a table to spare or a report to feed."""
+    has_cheap_table = any(isinstance(x, Form) and x.aval.shape for x in operands)
+    if has_cheap_table or interpreter.scope.ledger is not None:
+        return call(interpreter, eqn, *operands)
+    results = interpreter.bind(eqn, operands)
+    interpreter.scope.note_nested_reads(operands, results)
+    return results
 
 
 def checkpoint(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
@@ -153,6 +165,7 @@ LOOKUP_RULES: dict[str, Rule] = {
     "remat2": checkpoint,
     "checkpoint": checkpoint,
     "cond": cond,
+    tuned_p.name: tuned,
 }
 RULES: dict[str, Rule] = {
     **LOOKUP_RULES,

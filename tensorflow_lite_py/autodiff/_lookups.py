@@ -22,7 +22,8 @@ from tensorflow_lite_py.autodiff._forms import (
 from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
 from tensorflow_lite_py.autodiff._jaxprs import Equation
 from tensorflow_lite_py.autodiff._scope import Selection
-from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids, vectorised
+from tensorflow_lite_py.sparse._cpu import vectorised
+from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids
 from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
 
 _MODES = lax.GatherScatterMode

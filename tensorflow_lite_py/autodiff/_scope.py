@@ -23,7 +23,13 @@ from tensorflow_lite_py.autodiff._forms import (
     Value,
     is_patch,
 )
-from tensorflow_lite_py.sparse._merge import group_ids, merge, read_sums, sum_into_owners
+from tensorflow_lite_py.sparse._merge import (
+    group_ids,
+    merge,
+    read_sums,
+    sum_duplicates,
+    sum_into_owners,
+)
 from tensorflow_lite_py.sparse._rows import (
     add_rows,
     ordered_after,
@@ -181,7 +187,7 @@ class Scope:
         if len(ids) == 0:
             return table
         self.note(_ledger.Written(table))
-        return write(table, ids, ordered_after(rows, self._reads[id(table)]))
+        return write(table, ordered_after(ids, self._reads[id(table)]), rows)
 
 
 def zeros(aval: Any, slots: int | None = None) -> jax.Array:
@@ -219,5 +225,7 @@ def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
     ids, values = joined_parts(value.parts, value.aval)
     if all(part.slots in selection.owners for part in value.parts):
         owners = _joined([selection.owners[part.slots] for part in value.parts])
+        if [part.slots for part in value.parts] == list(selection.owners):
+            return sum_duplicates(ids, values, owners, height)
         return sum_into_owners(ids, values, owners, slots, height)
     return read_sums(ids, values, selection.ids, height)

@@ -17,6 +17,8 @@ from tensorflow_lite_py._arrays import (
     summing_dtype,
     widen,
 )
+from tensorflow_lite_py._tuned import tuned
+from tensorflow_lite_py.sparse import _cpu
 from tensorflow_lite_py.sparse._indexed_slices import (
     is_batched,
     is_sparse,
@@ -24,6 +26,8 @@ from tensorflow_lite_py.sparse._indexed_slices import (
     with_values,
 )
 from tensorflow_lite_py.sparse._rows import add_rows, per_row, take_rows
+
+_FEW_CHUNKS = 8  # XLA spreads whole kernels over the cores, which wins until the caches overflow
 
 
 class SparseAdagradState(NamedTuple):
@@ -125,6 +129,25 @@ def _step(
     update_slots: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """One step on a whole array, or on the rows at distinct `ids`."""
+    at_once = partial(_step_at_once, update_slots=update_slots)
+    if ids is None or len(ids) <= _FEW_CHUNKS * _cpu.STEP_CHUNK:
+        return at_once(gradient, ids, accumulator, rate, eps)
+
+    def by_chunks(*arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
+        *arrays, rate, eps = arguments
+        return _cpu.by_chunks(partial(at_once, rate=rate, eps=eps), *arrays)
+
+    return tuned(at_once, by_chunks, gradient, ids, accumulator, rate, eps)
+
+
+def _step_at_once(
+    gradient: jax.Array,
+    ids: jax.Array | None,
+    accumulator: jax.Array,
+    rate: ArrayLike,
+    eps: ArrayLike,
+    update_slots: bool,
+) -> tuple[jax.Array, jax.Array]:
     wide = widen(gradient)
     if update_slots:
         squares = squared_magnitude(wide)

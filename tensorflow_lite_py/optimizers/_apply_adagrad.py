@@ -17,7 +17,7 @@ from tensorflow_lite_py._arrays import (
     summing_dtype,
 )
 from tensorflow_lite_py.sparse import _rows
-from tensorflow_lite_py.sparse._merge import group_ids, sum_into_owners
+from tensorflow_lite_py.sparse._merge import group_ids, sum_duplicates
 from tensorflow_lite_py.sparse._sharding import unsplit
 
 
@@ -119,13 +119,13 @@ def apply_rows(
     roots = jnp.sqrt(old_sums)
     if update_slots:
         roots = jnp.hypot(roots, _running_norms(ids, abs(grad)))
-        added = sum_into_owners(ids, squared_magnitude(grad), groups.owners, slots, height)
+        added = sum_duplicates(ids, squared_magnitude(grad), groups.owners, height)
         # At inf the row would never move again.
         new_sums = jnp.minimum(old_sums + added, jnp.finfo(accum.dtype).max.astype(added.dtype))
         accum = _rows.set_rows(accum, groups.ids, new_sums)
     divisors = roots if epsilon is None else roots + epsilon
     steps = jnp.where(divisors == 0, 0, grad / jnp.where(divisors == 0, 1, divisors))
-    steps = sum_into_owners(ids, -steps * lr, groups.owners, slots, height)
+    steps = sum_duplicates(ids, -steps * lr, groups.owners, height)
     return _rows.add_rows(var, groups.ids, steps), accum
 
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import widen
+from tensorflow_lite_py._tuned import tuned
+from tensorflow_lite_py.sparse import _cpu
 from tensorflow_lite_py.sparse._rows import IN_BOUNDS, take_rows, zero_padding
 from tensorflow_lite_py.sparse._sharding import replicated
 
@@ -35,7 +37,7 @@ def group_ids(ids: jax.Array, height: int) -> Groups:
     elif height < _BUCKETS_PER_SLOT * len(ids):
         owners = _first_in_bucket(ids, _slots(ids), height + 1)
     else:
-        owners = lax.platform_dependent(ids, cpu=owners_by_hashing, default=owners_by_sorting)
+        owners = tuned(owners_by_sorting, _cpu.owners_by_hashing, ids, on_meshes=True)
     return Groups(jnp.where(owners == _slots(ids), ids, height), owners)
 
 
@@ -49,9 +51,22 @@ def sum_into_owners(
     return sums.at[owners].add(values, **IN_BOUNDS)
 
 
+@partial(jax.jit, static_argnames="height")
+def sum_duplicates(ids: jax.Array, values: jax.Array, owners: jax.Array, height: int) -> jax.Array:
+    """`sum_into_owners`, where `owners` groups these very slots."""
+    plain = partial(sum_into_owners, slots=len(ids), height=height)
+    if len(ids) <= _cpu.MERGE_CHUNK:
+        return plain(ids, values, owners)
+
+    def on_cpu(ids: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
+        return _cpu.sum_duplicates(widen(values), jnp.where(ids < height, owners, len(ids)))
+
+    return tuned(plain, on_cpu, ids, values, owners)
+
+
 def merge(ids: jax.Array, values: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
     groups = group_ids(ids, height)
-    return groups.ids, sum_into_owners(ids, values, groups.owners, len(ids), height)
+    return groups.ids, sum_duplicates(ids, values, groups.owners, height)
 
 
 def read_sums(ids: jax.Array, values: jax.Array, wanted: jax.Array, height: int) -> jax.Array:
@@ -59,27 +74,6 @@ def read_sums(ids: jax.Array, values: jax.Array, wanted: jax.Array, height: int)
     owners = group_ids(jnp.concatenate([ids, wanted]), height).owners
     sums = sum_into_owners(ids, values, owners[: len(ids)], len(owners), height)
     return take_rows(sums, owners[len(ids) :])
-
-
-def owners_by_hashing(ids: jax.Array) -> jax.Array:
-    """XLA's CPU sort is slow, so slots race for hash buckets instead.
-
-    The winner of a bucket owns every slot with its id. Ids that lost to another id race again
-    under a new hash; about three rounds settle them all.
-    """
-    bits = min((_BUCKETS_PER_SLOT * len(ids) - 1).bit_length(), 30)
-    unsettled = len(ids)
-
-    def race(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        multiplier, owners = state
-        buckets = (ids.astype(jnp.uint32) * multiplier >> (32 - bits)).astype(jnp.int32)
-        racing = owners == unsettled
-        winners = _first_in_bucket(buckets, jnp.where(racing, _slots(ids), unsettled), 2**bits)
-        owners = jnp.where(racing & (take_rows(ids, winners) == ids), winners, owners)
-        return multiplier * jnp.uint32(0x2C1B3C6D), owners
-
-    start = jnp.uint32(0x9E3779B1), jnp.full_like(ids, unsettled)
-    return lax.while_loop(lambda state: (state[1] == unsettled).any(), race, start)[1]
 
 
 def owners_by_sorting(ids: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 Ids here are int32 in `[0, height]`, where `height` marks a padding slot. Padding is steered to
 the last row, harmlessly, instead of being dropped as out of range: `checkify` would report that.
+The CPU's forms, which `checkify` does not see, drop it.
 """
 
 from collections.abc import Iterable
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import concrete, vary_over, varying_axes
+from tensorflow_lite_py._tuned import tuned
+from tensorflow_lite_py.sparse import _cpu
 from tensorflow_lite_py.sparse._sharding import explicit_sharding, lookup_sharding, unsplit
 
 MAX_HEIGHT = 2**31 - 2
@@ -73,9 +76,7 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         ids, rows = _two_slots(table, ids, rows)
     if jnp.issubdtype(table.dtype, jnp.floating) and table.dtype.itemsize < 4:
         return set_rows(table, ids, take_rows(table, ids) + rows)
-    identity = jnp.array(-0.0).astype(table.dtype)  # adding +0.0 would turn a -0.0 into +0.0
-    rows = jnp.where(per_row(ids < len(table), rows), rows.astype(table.dtype), identity)
-    return _at(table, ids).add(rows, **IN_BOUNDS, out_sharding=_sharding_of(table))
+    return tuned(_add_at_once, _cpu.add_rows, table, ids, rows.astype(table.dtype))
 
 
 @jax.jit
@@ -85,38 +86,14 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         return table
     if len(ids) == 1:
         ids, rows = _two_slots(table, ids, rows)
-    # Padding slots write the last row too, so they must all carry its final value.
-    rows = rows.astype(table.dtype)
-    is_last = ids == len(table) - 1
-    last_row = jnp.where(
-        is_last.any(),
-        take_rows(rows, is_last.argmax()[None]),
-        take_rows(table, jnp.array([len(table) - 1])),
-    )
-    rows = jnp.where(per_row(ids < len(table), rows), rows, last_row)
-    on_one_device = jax.typeof(table).sharding.mesh.size <= 1
+    rows, on_one_device = rows.astype(table.dtype), jax.typeof(table).sharding.mesh.size <= 1
     if table.dtype == jnp.bfloat16 and on_one_device and jax.__version_info__ < (0, 12):
         return lax.platform_dependent(table, ids, rows, cpu=_set_one_by_one, default=_set_at_once)
-    return _set_at_once(table, ids, rows)
-
-
-@jax.jit
-def vectorised(rows: jax.Array, ids: jax.Array) -> jax.Array:
-    """Freshly gathered `rows`, with their gather compiled to vector instructions.
-
-    On the CPU, XLA runs a bare gather one float at a time, and then has too few rows in flight to
-    hide the table's cache misses. Fused with a division by an opaque 1, it is vectorised.
-    """
-    on_one_cpu = jax.default_backend() == "cpu" and jax.typeof(rows).sharding.mesh.size <= 1
-    if not (on_one_cpu and rows.dtype == jnp.float32 and 0 < 16 * ids.size <= rows.size):
-        return rows
-    anything = lax.broadcasted_iota(rows.dtype, rows.shape, rows.ndim - 1)
-    anything += per_row(ids.astype(rows.dtype), rows)  # XLA would turn a broadcast into a product
-    return rows / (anything * 0 + 1)
+    return tuned(_set_at_once, _cpu.set_rows, table, ids, rows)
 
 
 def ordered_after(rows: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:
-    """`rows` unchanged, but not computed before `reads` are.
+    """`rows` (or their ids) unchanged, but not computed before `reads` are.
 
     XLA copies a whole table rather than update it in place, unless every read of the old table
     provably comes first. It cannot see through the impossible condition below, and on the CPU
@@ -148,7 +125,25 @@ def _at(table: jax.Array, ids: jax.Array) -> Any:
     return table.at[jnp.minimum(ids, len(table) - 1)]
 
 
+def _add_at_once(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    identity = jnp.array(-0.0).astype(table.dtype)  # adding +0.0 would turn a -0.0 into +0.0
+    rows = jnp.where(per_row(ids < len(table), rows), rows, identity)
+    return _at(table, ids).add(rows, **IN_BOUNDS, out_sharding=_sharding_of(table))
+
+
+def _padded_with_last_row(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Padding slots write the last row too, so they must all carry its final value."""
+    is_last = ids == len(table) - 1
+    last_row = jnp.where(
+        is_last.any(),
+        take_rows(rows, is_last.argmax()[None]),
+        take_rows(table, jnp.array([len(table) - 1])),
+    )
+    return jnp.where(per_row(ids < len(table), rows), rows, last_row)
+
+
 def _set_at_once(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    rows = _padded_with_last_row(table, ids, rows)
     return _at(table, ids).set(rows, **IN_BOUNDS, out_sharding=_sharding_of(table))
 
 
@@ -158,6 +153,7 @@ def _set_one_by_one(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Ar
     def write(table: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return lax.dynamic_update_index_in_dim(table, slot[1], slot[0], 0), None
 
+    rows = _padded_with_last_row(table, ids, rows)
     return lax.scan(write, table, (jnp.minimum(ids, len(table) - 1), rows))[0]
 
 

@@ -256,3 +256,12 @@ X = np.ones((2, 3), np.float32)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_the_norm_of_many_leaves_of_one_shape_covers_the_range(size):
+    leaves = [size * np.asarray(normal(i, 7 if i % 10 else 3 + i, 5)) for i in range(40)]
+    expected = np.linalg.norm(np.concatenate(leaves).astype(np.float64))
+    np.testing.assert_allclose(tfl.global_norm(leaves), expected, rtol=1e-5)
+    leaves[25][0, 0] = np.nan
+    assert np.isnan(tfl.global_norm(leaves))

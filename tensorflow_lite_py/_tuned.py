@@ -1,0 +1,78 @@
+"""Gives a function a faster form on the CPU, without changing what it means.
+
+The fastest CPU code uses bit tricks and loops of unknown length, which cannot be differentiated or
+batched well, and drops padding as out of range, which `checkify` would report. So it is put in only
+at lowering. Every transformation, and every other platform, sees the plain function.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+tuned_p = core.Primitive("tuned_for_cpu")
+tuned_p.multiple_results = True
+
+
+def tuned(
+    plain: Callable[..., Any], on_cpu: Callable[..., Any], *arrays: Any, on_meshes: bool = False
+) -> Any:
+    """`plain(*arrays)`, compiled as `on_cpu(*arrays)` for the CPU. Call it under `jit`.
+
+    On a mesh it stays plain, unless `on_meshes` says that `on_cpu` minds shardings too.
+    """
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    if not on_meshes and any(mesh.size > 1 or mesh.manual_axes for mesh in meshes):
+        return plain(*arrays)
+    jaxpr, results = jax.make_jaxpr(plain, return_shape=True)(*arrays)
+    outputs = tuned_p.bind(*arrays, jaxpr=jaxpr, on_cpu=on_cpu)
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+def _plain(*arrays: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    return core.jaxpr_as_fun(jaxpr)(*arrays)
+
+
+def _on_cpu(*arrays: Any, on_cpu: Callable[..., Any], **_: Any) -> list[Any]:
+    return jax.tree.leaves(on_cpu(*arrays))
+
+
+def _plain_of(positions: Sequence[int], arrays: Sequence[Any], jaxpr: Any) -> Callable[..., Any]:
+    """The plain function of the arguments at `positions`, with the others held."""
+
+    def function(*chosen: Any) -> list[Any]:
+        given = dict(zip(positions, chosen, strict=True))
+        return _plain(*(given.get(i, x) for i, x in enumerate(arrays)), jaxpr=jaxpr)
+
+    return function
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    function = _plain_of(moving, primals, params["jaxpr"])
+    _, slopes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return tuned_p.bind(*primals, **params), slopes
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
+    function = _plain_of(linear, arrays, jaxpr)
+    transposed = jax.linear_transpose(function, *(arrays[i].aval for i in linear))
+    found = dict(zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    return [found.get(i) for i in range(len(arrays))]
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[Any], jaxpr: Any, **_: Any) -> tuple[Any, Any]:
+    outputs = jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(axes))(*arrays)
+    return outputs, [0] * len(outputs)
+
+
+tuned_p.def_impl(_plain)
+tuned_p.def_abstract_eval(lambda *_, jaxpr, on_cpu: jaxpr.out_avals)
+ad.primitive_jvps[tuned_p] = _jvp
+ad.primitive_transposes[tuned_p] = _transpose
+batching.primitive_batchers[tuned_p] = _batch
+mlir.register_lowering(tuned_p, mlir.lower_fun(_plain))
+mlir.register_lowering(tuned_p, mlir.lower_fun(_on_cpu), platform="cpu")
