@@ -134,7 +134,9 @@ def _sum_squares(squares: list[jax.Array], axes: Axes, dtype: Any) -> jax.Array:
         ]
         return _sum([_add_up(*batch) for batch in batches], axes, dtype)
 
-    return tuned(lambda *squares: _sum(list(squares), axes, dtype), together, *squares)
+    return tuned(
+        lambda *squares: _sum(list(squares), axes, dtype), together, *squares, tables=len(squares)
+    )
 
 
 def _add_up(first: jax.Array, *others: jax.Array) -> jax.Array:

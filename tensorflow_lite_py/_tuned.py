@@ -17,17 +17,23 @@ tuned_p.multiple_results = True
 
 
 def tuned(
-    plain: Callable[..., Any], on_cpu: Callable[..., Any], *arrays: Any, on_meshes: bool = False
+    plain: Callable[..., Any],
+    on_cpu: Callable[..., Any],
+    *arrays: Any,
+    tables: int = 0,
+    on_meshes: bool = False,
 ) -> Any:
     """`plain(*arrays)`, compiled as `on_cpu(*arrays)` for the CPU. Call it under `jit`.
 
-    On a mesh it stays plain, unless `on_meshes` says that `on_cpu` minds shardings too.
+    Args:
+        tables: how many of the leading arrays may be whole tables, for the row-sparsity pass.
+        on_meshes: whether `on_cpu` minds shardings. If not, `plain` runs on a mesh.
     """
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     if not on_meshes and any(mesh.size > 1 or mesh.manual_axes for mesh in meshes):
         return plain(*arrays)
     jaxpr, results = jax.make_jaxpr(plain, return_shape=True)(*arrays)
-    outputs = tuned_p.bind(*arrays, jaxpr=jaxpr, on_cpu=on_cpu)
+    outputs = tuned_p.bind(*arrays, jaxpr=jaxpr, on_cpu=on_cpu, tables=tables)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -70,7 +76,7 @@ def _batch(arrays: Sequence[Any], axes: Sequence[Any], jaxpr: Any, **_: Any) -> 
 
 
 tuned_p.def_impl(_plain)
-tuned_p.def_abstract_eval(lambda *_, jaxpr, on_cpu: jaxpr.out_avals)
+tuned_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 ad.primitive_jvps[tuned_p] = _jvp
 ad.primitive_transposes[tuned_p] = _transpose
 batching.primitive_batchers[tuned_p] = _batch

@@ -53,11 +53,11 @@ def jit(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
 
 def tuned(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     """Keeps the CPU's code, unless the plain code has a table to spare or a report to feed."""
-    has_cheap_table = any(isinstance(x, Form) and x.aval.shape for x in operands)
-    if has_cheap_table or interpreter.scope.ledger is not None:
+    tables = operands[: eqn.params["tables"]]
+    if any(isinstance(x, Form) or interpreter.scope.ledger is not None for x in tables):
         return call(interpreter, eqn, *operands)
     results = interpreter.bind(eqn, operands)
-    interpreter.scope.note_nested_reads(operands, results)
+    interpreter.scope.note_nested_reads(tables, results)
     return results
 
 

@@ -86,9 +86,9 @@ def sparse_adagrad(
         if np.ndim(rate) != 0:
             raise ValueError(f"learning_rate must be a scalar, got shape {np.shape(rate)}.")
 
-        def step(path: Any, gradient: Any, accumulator: jax.Array) -> tuple[Any, jax.Array]:
+        def step(path: Any, gradient: Any, accumulator: jax.Array) -> tuple[jax.Array, Any]:
             if gradient is None:
-                return None, accumulator
+                return accumulator, None
             if is_sparse(gradient) and is_batched(gradient):
                 gradient = gradient.to_dense()
             gradient = gradient if is_sparse(gradient) else as_floats(gradient, "Each gradient")
@@ -100,10 +100,10 @@ def sparse_adagrad(
                 )
             take = partial(_step, rate=rate, eps=eps, update_slots=update_slots)
             if not is_sparse(gradient):
-                return take(gradient, None, accumulator)
+                return take(accumulator, None, gradient)
             merged = merged_wide(gradient)
-            rows, accumulator = take(merged.values, merged.indices, accumulator)
-            return with_values(merged, rows.astype(gradient.dtype)), accumulator
+            accumulator, rows = take(accumulator, merged.indices, merged.values)
+            return accumulator, with_values(merged, rows.astype(gradient.dtype))
 
         structure: Any
         leaves, structure = jax.tree.flatten_with_path(
@@ -111,7 +111,7 @@ def sparse_adagrad(
         )
         accumulators = structure.flatten_up_to(state.sum_of_squares)
         steps = [step(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
-        updates, accumulators = (
+        accumulators, updates = (
             jax.tree.unflatten(structure, [s[i] for s in steps]) for i in (0, 1)
         )
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
@@ -121,9 +121,9 @@ def sparse_adagrad(
 
 @partial(jax.jit, static_argnames="update_slots")
 def _step(
-    gradient: jax.Array,
-    ids: jax.Array | None,
     accumulator: jax.Array,
+    ids: jax.Array | None,
+    gradient: jax.Array,
     rate: ArrayLike,
     eps: ArrayLike,
     update_slots: bool,
@@ -131,19 +131,19 @@ def _step(
     """One step on a whole array, or on the rows at distinct `ids`."""
     at_once = partial(_step_at_once, update_slots=update_slots)
     if ids is None or len(ids) <= _FEW_CHUNKS * _cpu.STEP_CHUNK:
-        return at_once(gradient, ids, accumulator, rate, eps)
+        return at_once(accumulator, ids, gradient, rate, eps)
 
     def by_chunks(*arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
         *arrays, rate, eps = arguments
         return _cpu.by_chunks(partial(at_once, rate=rate, eps=eps), *arrays)
 
-    return tuned(at_once, by_chunks, gradient, ids, accumulator, rate, eps)
+    return tuned(at_once, by_chunks, accumulator, ids, gradient, rate, eps, tables=1)
 
 
 def _step_at_once(
-    gradient: jax.Array,
-    ids: jax.Array | None,
     accumulator: jax.Array,
+    ids: jax.Array | None,
+    gradient: jax.Array,
     rate: ArrayLike,
     eps: ArrayLike,
     update_slots: bool,
@@ -159,7 +159,7 @@ def _step_at_once(
     sums = accumulator if ids is None else take_rows(accumulator, ids)
     # On the CPU, XLA's rsqrt is slower than a root and a division.
     roots = jnp.where(sums > 0, jnp.sqrt(sums + eps), jnp.inf)
-    return (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype), accumulator
+    return accumulator, (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype)
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:

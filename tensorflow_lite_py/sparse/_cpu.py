@@ -88,16 +88,16 @@ def sum_duplicates(values: jax.Array, owners: jax.Array) -> jax.Array:
     return _repeat(-(-count // MERGE_CHUNK), move, values)
 
 
-def by_chunks(step: Callable[..., Pair], rows: jax.Array, ids: jax.Array, table: jax.Array) -> Pair:
-    """`step(rows, ids, table) -> (rows, table)`, a cacheful at a time, with both in place."""
+def by_chunks(step: Callable[..., Pair], table: jax.Array, ids: jax.Array, rows: jax.Array) -> Pair:
+    """`step(table, ids, rows) -> (table, rows)`, a cacheful at a time, with both in place."""
 
-    def take(start: Any, size: int, rows: jax.Array, table: jax.Array) -> Pair:
-        new_rows, table = step(_slice(rows, start, size), _slice(ids, start, size), table)
-        return _set(rows, start, new_rows), table
+    def take(start: Any, size: int, table: jax.Array, rows: jax.Array) -> Pair:
+        table, new_rows = step(table, _slice(ids, start, size), _slice(rows, start, size))
+        return table, _set(rows, start, new_rows)
 
     chunks, rest = divmod(len(ids), STEP_CHUNK)
     state = _repeat(
-        chunks, lambda i, state: take(i * STEP_CHUNK, STEP_CHUNK, *state), (rows, table)
+        chunks, lambda i, state: take(i * STEP_CHUNK, STEP_CHUNK, *state), (table, rows)
     )
     return take(len(ids) - rest, rest, *state) if rest else state
 

@@ -237,7 +237,7 @@ def _bag(
         shares, checked_ids = jnp.where(padding, 0, shares), jnp.where(padding, 0, ids)
     if segment_ids is None and _has_long_columns(table, ids):
         _rows.report_out_of_range(_rows.saturate_ids(checked_ids, len(table)), len(table))
-        sums = tuned(at_once, by_columns, table, ids, shares)
+        sums = tuned(at_once, by_columns, table, ids, shares, tables=1)
     else:
         sums = at_once(table, ids, shares)
     if combiner != "sum":

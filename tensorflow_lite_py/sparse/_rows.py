@@ -76,7 +76,7 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         ids, rows = _two_slots(table, ids, rows)
     if jnp.issubdtype(table.dtype, jnp.floating) and table.dtype.itemsize < 4:
         return set_rows(table, ids, take_rows(table, ids) + rows)
-    return tuned(_add_at_once, _cpu.add_rows, table, ids, rows.astype(table.dtype))
+    return tuned(_add_at_once, _cpu.add_rows, table, ids, rows.astype(table.dtype), tables=1)
 
 
 @jax.jit
@@ -89,7 +89,7 @@ def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     rows, on_one_device = rows.astype(table.dtype), jax.typeof(table).sharding.mesh.size <= 1
     if table.dtype == jnp.bfloat16 and on_one_device and jax.__version_info__ < (0, 12):
         return lax.platform_dependent(table, ids, rows, cpu=_set_one_by_one, default=_set_at_once)
-    return tuned(_set_at_once, _cpu.set_rows, table, ids, rows)
+    return tuned(_set_at_once, _cpu.set_rows, table, ids, rows, tables=1)
 
 
 def ordered_after(rows: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:

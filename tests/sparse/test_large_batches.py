@@ -141,7 +141,9 @@ BAG_LOSSES = {
 @pytest.mark.parametrize("loss", BAG_LOSSES)
 def test_a_step_holds_its_20_mib_of_rows_once(loss, wrap):
     step, *arguments = bag_step(BAG_LOSSES[loss])
-    assert temporaries(wrap(step), *arguments, donate=(0, 1)) < 30 * MIB
+    program = jax.jit(wrap(step), donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 30 * MIB
+    assert " sort(" not in program.as_text()
 
 
 @needs_cpu
