@@ -74,7 +74,8 @@ def sum_duplicates(values: jax.Array, owners: jax.Array) -> jax.Array:
     def append(slot: jax.Array, state: Pair) -> Pair:
         count, strays = state
         is_stray = _get(owners, slot) != slot
-        return count + is_stray, _set(strays, count, jnp.where(is_stray, slot, slots))
+        strays = _set(strays, count, jnp.where(is_stray, slot, slots))
+        return jnp.where(is_stray, count + 1, count), strays
 
     padding = jnp.full(slots + MERGE_CHUNK, slots, jnp.int32)
     count, strays = _repeat(slots, append, (jnp.int32(0), padding))
