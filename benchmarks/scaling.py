@@ -1,4 +1,4 @@
-"""How the step's cost follows the table's height and the batch's size."""
+"""How the step's cost follows the table's shape and the batch's size."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps, peer_steps
 from benchmarks.harness import OURS, Result, race
-from benchmarks.training import race_steps
+from benchmarks.training import peers, race_steps
 from benchmarks.work import LEARNING_RATE, Table, Work
 
 
@@ -30,6 +30,11 @@ def heights() -> Result:
     return race("Tables of width 4, with each step's temporaries", contenders)
 
 
+def width(size: int) -> Result:
+    work = Work((Table(10**6, size), Table(10**6, size, lookups=2)))
+    return race_steps(f"Rows of {size}", {OURS: jax_steps.by_grad(work)} | peers(work))
+
+
 def batch(size: int) -> Result:
     work = Work(batch=size)
     entrants = {
@@ -46,4 +51,9 @@ def tenfold(size: int) -> Result:
 
 
 def run() -> list[Result]:
-    return [heights(), *map(batch, (256, 1024, 4096, 16_384, 65_536)), *map(tenfold, (256, 4096))]
+    return [
+        heights(),
+        *map(width, (16, 32, 128)),
+        *map(batch, (256, 1024, 4096, 16_384, 65_536)),
+        *map(tenfold, (256, 4096)),
+    ]

@@ -76,18 +76,19 @@ class Traced(NamedTuple):
 
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Traced:
     """Traces over the array leaves only, so that flags, functions and the like pass through."""
-    inputs, rebuild_arguments = _split_arrays(arguments)
+    inputs, rebuild_arguments = split_arrays(arguments)
     rebuilders = []
 
     def on_arrays(*tracers: Any) -> list[Any]:
-        outputs, rebuild = _split_arrays(function(*rebuild_arguments(tracers)))
+        outputs, rebuild = split_arrays(function(*rebuild_arguments(tracers)))
         rebuilders.append(rebuild)
         return outputs
 
     return Traced(jax.make_jaxpr(on_arrays)(*inputs), inputs, rebuilders[0])
 
 
-def _split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
+def split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
+    """The tree's arrays, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree)
     others = [None if is_array(leaf) else leaf for leaf in leaves]
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from tensorflow_lite_py._arrays import PyTree, is_array
-from tensorflow_lite_py.autodiff._jaxprs import bind, opened
+from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py.autodiff._jaxprs import bind, opened, split_arrays
 from tensorflow_lite_py.autodiff._row_sparse import row_sparse
 from tensorflow_lite_py.eager._custom_rules import check_jaxpr
 from tensorflow_lite_py.eager._frame import Frame
@@ -79,13 +79,13 @@ class Program:
 
 def stage(function: Callable[..., PyTree], arguments: Sequence[Any], frame: Frame) -> Program:
     """Traces `function(*arguments)` once. It finds its Variables as it goes."""
-    layouts = []
+    rebuilders = []
 
     def traced(*arguments: Any) -> list[Any]:
         with frame.entered():
-            leaves, structure = jax.tree.flatten(function(*arguments))
-        layouts.append((structure, [None if is_array(x) else x for x in leaves]))
-        return [*filter(is_array, leaves), *frame.written.values(), *frame.initial.values()]
+            arrays, rebuild = split_arrays(function(*arguments))
+        rebuilders.append(rebuild)
+        return [*arrays, *frame.written.values(), *frame.initial.values()]
 
     jaxpr, constants = opened(jax.make_jaxpr(traced)(*arguments))
     if frame.differentiated:
@@ -94,14 +94,8 @@ def stage(function: Callable[..., PyTree], arguments: Sequence[Any], frame: Fram
     for stand_in in stand_ins:
         if frame.entries.get(stand_in.variable) is not stand_in:
             stand_in.full_lower()  # it slipped past the frame, so might mean a value written since
-    structure, statics = layouts[0]
-
-    def rebuild(arrays: Sequence[Any]) -> PyTree:
-        supply = iter(arrays)
-        return jax.tree.unflatten(structure, [next(supply) if x is None else x for x in statics])
-
     reads = list(dict.fromkeys(x.variable for x in stand_ins))
-    return Program(jaxpr, constants, reads, list(frame.written), list(frame.initial), rebuild)
+    return Program(jaxpr, constants, reads, list(frame.written), list(frame.initial), rebuilders[0])
 
 
 def _is_captured(constant: Any) -> bool:

@@ -25,6 +25,13 @@ from tests.support import (
 HEIGHT, SLOTS = 100_000, 9500  # no whole number of chunks
 
 
+@pytest.fixture(params=["tuned", "plain"])
+def either_form(request):
+    """With jit off, the CPU runs the code that accelerators get."""
+    with jax.disable_jit(request.param == "plain"):
+        yield
+
+
 def skewed_ids(seed, *shape):
     """Popular rows, the last row and padding among them."""
     ranks = np.random.default_rng(seed).zipf(1.2, shape) - 1
@@ -34,7 +41,7 @@ def skewed_ids(seed, *shape):
 @pytest.mark.parametrize(
     ("row", "dtype"), [((), "int32"), ((2, 20), "float32"), ((3,), "bfloat16"), ((2,), "float64")]
 )
-def test_coalescing_is_exact_for_any_share_of_duplicates(row, dtype):
+def test_coalescing_is_exact_for_any_share_of_duplicates(row, dtype, either_form):
     values = np.random.default_rng(0).integers(-1, 2, (SLOTS, *row))
     distinct = np.arange(SLOTS)
     for ids in skewed_ids(0, SLOTS), distinct, distinct * 0, distinct % (SLOTS - 256):
@@ -47,7 +54,7 @@ def test_coalescing_is_exact_for_any_share_of_duplicates(row, dtype):
         assert not rows[found == HEIGHT].any()
 
 
-def test_an_inf_stays_in_its_row_and_padding_stays_out():
+def test_an_inf_stays_in_its_row_and_padding_stays_out(either_form):
     ids, values = np.arange(SLOTS) // 2, np.ones(SLOTS, np.float32)
     values[[1, -1]], ids[-1] = (np.inf, np.nan), HEIGHT
     slices = tfl.IndexedSlices(values, ids, (HEIGHT,))
@@ -57,7 +64,7 @@ def test_an_inf_stays_in_its_row_and_padding_stays_out():
 
 
 @pytest.mark.parametrize(("rowwise", "update_slots"), [(False, True), (True, True), (False, False)])
-def test_adagrad_matches_numpy(rowwise, update_slots):
+def test_adagrad_matches_numpy(rowwise, update_slots, either_form):
     ids, values, table = skewed_ids(1, SLOTS), normal(0, SLOTS, 3), normal(1, HEIGHT, 3)
     tx = sparse_adagrad(lambda step: 0.5, rowwise=rowwise, update_slots=update_slots)
     updates, state = tx.update(tfl.IndexedSlices(values, ids, table.shape), tx.init(table))
@@ -66,6 +73,17 @@ def test_adagrad_matches_numpy(rowwise, update_slots):
     sums = 0.1 + squares * update_slots
     assert_close(state.sum_of_squares.reshape(sums.shape), sums, 1e-4)
     assert_close(table + updates, table - 0.5 * gradient / np.sqrt(sums + 1e-7), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("last", [HEIGHT - 1, HEIGHT - 2])
+def test_padding_never_overwrites_the_last_row_of_the_state(last, either_form):
+    ids, table = np.array([HEIGHT, last, 3, last, HEIGHT]), jnp.zeros(HEIGHT)
+    tx = tfl.optimizers.lazy(optax.trace(0.5))
+    gradient = tfl.IndexedSlices(jnp.ones(5), ids, table.shape)
+    _, state = tx.update(gradient, optax.TraceState(table + 8))
+    expected = np.full(HEIGHT, 8.0)
+    expected[[3, last]] = 5, 6
+    np.testing.assert_array_equal(state.trace, expected)
 
 
 def test_a_step_can_be_differentiated_and_batched():
