@@ -6,6 +6,7 @@ at lowering. Every transformation, and every other platform, sees the plain func
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,19 +22,20 @@ def tuned(
     on_cpu: Callable[..., Any],
     *arrays: Any,
     tables: int = 0,
-    on_meshes: bool = False,
 ) -> Any:
-    """`plain(*arrays)`, compiled as `on_cpu(*arrays)` for the CPU. Call it under `jit`.
+    """`plain(*arrays)`, compiled as `on_cpu(*arrays)` for one CPU device. Call it under `jit`.
 
-    Args:
-        tables: how many of the leading arrays may be whole tables, for the row-sparsity pass.
-        on_meshes: whether `on_cpu` minds shardings. If not, `plain` runs on a mesh.
+    The first `tables` arrays may be whole tables, which the row-sparsity pass needs to know.
     """
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    if not on_meshes and any(mesh.size > 1 or mesh.manual_axes for mesh in meshes):
+    if any(mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         return plain(*arrays)
     jaxpr, results = jax.make_jaxpr(plain, return_shape=True)(*arrays)
-    outputs = tuned_p.bind(*arrays, jaxpr=jaxpr, on_cpu=on_cpu, tables=tables)
+    # Traced now, under the caller's settings, and kept where walkers of jaxprs do not look.
+    on_cpu = core.jaxpr_as_fun(jax.make_jaxpr(on_cpu)(*arrays))
+    outputs = tuned_p.bind(
+        *arrays, jaxpr=jaxpr, on_cpu=on_cpu, tables=tables, x64=jax.enable_x64.value
+    )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -41,8 +43,12 @@ def _plain(*arrays: Any, jaxpr: Any, **_: Any) -> list[Any]:
     return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
-def _on_cpu(*arrays: Any, on_cpu: Callable[..., Any], **_: Any) -> list[Any]:
-    return jax.tree.leaves(on_cpu(*arrays))
+def _lower(context: Any, *operands: Any, for_cpu: bool, **params: Any) -> Any:
+    # jit's own shardings show only here. Split over devices, a loop would talk on every turn.
+    is_split = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    function = params["on_cpu"] if for_cpu and not is_split else partial(_plain, **params)
+    with jax.enable_x64(params["x64"]):
+        return mlir.lower_fun(function)(context, *operands)
 
 
 def _plain_of(positions: Sequence[int], arrays: Sequence[Any], jaxpr: Any) -> Callable[..., Any]:
@@ -80,5 +86,5 @@ tuned_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
 ad.primitive_jvps[tuned_p] = _jvp
 ad.primitive_transposes[tuned_p] = _transpose
 batching.primitive_batchers[tuned_p] = _batch
-mlir.register_lowering(tuned_p, mlir.lower_fun(_plain))
-mlir.register_lowering(tuned_p, mlir.lower_fun(_on_cpu), platform="cpu")
+mlir.register_lowering(tuned_p, partial(_lower, for_cpu=False))
+mlir.register_lowering(tuned_p, partial(_lower, for_cpu=True), platform="cpu")

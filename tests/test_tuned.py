@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tensorflow_lite_py._tuned import tuned
@@ -41,10 +42,33 @@ def test_derivatives_are_the_plain_forms():
     assert jax.linear_transpose(function, X)(jnp.ones(2))[0].tolist() == [0, 0, 4]
 
 
-def test_batches_shards_and_disabled_jit_run_the_plain_form():
+def test_batches_and_disabled_jit_run_the_plain_form():
     assert jax.vmap(twice_or_cosine, (None, 1))(X, IDS[:, None]).tolist() == [[6, 6]]
-    mesh = jax.make_mesh((1,), ("i",))
-    on_mesh = jax.shard_map(twice_or_cosine, mesh=mesh, in_specs=P(), out_specs=P())
-    assert jax.jit(on_mesh)(X, IDS).tolist() == [6, 6]
     with jax.disable_jit():
         assert twice_or_cosine(X, IDS).tolist() == [6, 6]
+
+
+def test_meshes_run_the_plain_form():
+    explicit = jax.make_mesh((1,), ("i",))
+    by_shards = jax.shard_map(twice_or_cosine, mesh=explicit, in_specs=P(), out_specs=P())
+    assert jax.jit(by_shards)(X, IDS).tolist() == [6, 6]
+    assert twice_or_cosine(*jax.device_put((X, IDS), NamedSharding(explicit, P()))).tolist() == [
+        6,
+        6,
+    ]
+    two = NamedSharding(Mesh(jax.devices("cpu")[:2], "i"), P())
+    unseen_in_types = jax.jit(twice_or_cosine, in_shardings=two)
+    assert unseen_in_types(np.asarray(X), np.asarray(IDS)).tolist() == [6, 6]
+
+
+def test_settings_scoped_inside_jit_reach_both_forms():
+    def add_tiny(x):
+        return x + jnp.float32(1) * 2**-40 - x
+
+    @jax.jit
+    def function(x):
+        with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+            return tuned(add_tiny, add_tiny, x.astype(jnp.float64)).astype(jnp.float32)
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert function(X).tolist() == [2**-40] * 3

@@ -39,11 +39,13 @@ def vectorised(rows: jax.Array, ids: jax.Array) -> jax.Array:
     anything = lax.broadcasted_iota(rows.dtype, rows.shape, rows.ndim - 1)
     # It varies along both axes, or XLA would turn the division into a product.
     anything += lax.expand_dims(ids.astype(rows.dtype), range(ids.ndim, rows.ndim))
-    return rows / (anything * 0 + 1)
+    rows = rows / (anything * 0 + 1)
+    # Bags get summed, and XLA's library reduction would take the division, but for an idle `where`.
+    return jnp.where(rows == rows, rows, jnp.nan) if ids.ndim > 1 else rows
 
 
-def owners_by_hashing(ids: jax.Array) -> jax.Array:
-    """Linear probing. XLA's sort is slow here, but a loop over scalars becomes one quick kernel."""
+def owners_by_probing(ids: jax.Array) -> jax.Array:
+    """A hash table filled one id at a time: XLA compiles a loop over scalars into one kernel."""
     slots, bits = len(ids), min((_BUCKETS_PER_SLOT * len(ids) - 1).bit_length(), 31)
     mixed = ids.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
     mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x2C1B3C6D)  # or strided ids would cluster
@@ -63,7 +65,7 @@ def owners_by_hashing(ids: jax.Array) -> jax.Array:
         firsts = _set(firsts, bucket, owner_in(bucket))
         return firsts, _set(owners, slot, _get(firsts, bucket))
 
-    empty = jnp.broadcast_to(ids[0] * 0 + slots, 2**bits)  # on the mesh of `ids`
+    empty = jnp.full(2**bits, slots, jnp.int32)
     return _repeat(slots, insert, (empty, homes))[1]
 
 
@@ -101,13 +103,6 @@ def by_chunks(step: Callable[..., Pair], table: jax.Array, ids: jax.Array, rows:
         chunks, lambda i, state: take(i * STEP_CHUNK, STEP_CHUNK, *state), (table, rows)
     )
     return take(len(ids) - rest, rest, *state) if rest else state
-
-
-def sum_columns(read: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """The sum of `read` over the arrays' last axis, holding one column's result at a time."""
-    columns = [jnp.moveaxis(array, -1, 0) for array in arrays]
-    zeros = jnp.zeros_like(jax.eval_shape(read, *(column[0] for column in columns)))
-    return lax.scan(lambda total, column: (total + read(*column), None), zeros, columns)[0]
 
 
 def _repeat(count: Any, body: Callable[..., Any], state: Any) -> Any:

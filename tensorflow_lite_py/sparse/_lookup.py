@@ -1,6 +1,5 @@
 """Embedding lookups and bags."""
 
-import math
 import operator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, singledispatch
@@ -11,16 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import (
-    as_floats,
-    as_ids,
-    check_not_negative,
-    concrete,
-    summing_dtype,
-    widen,
-)
+from tensorflow_lite_py._arrays import as_floats, as_ids, check_not_negative, concrete, widen
 from tensorflow_lite_py._norms import shrink_to_norm
-from tensorflow_lite_py._tuned import tuned
 from tensorflow_lite_py.sparse import _cpu, _rows
 from tensorflow_lite_py.sparse._sharding import lookup_sharding, unsplit
 
@@ -198,13 +189,6 @@ def _lookup(
     return shrink_to_norm(rows, max_norm, tuple(range(ids.ndim, rows.ndim)))
 
 
-def _has_long_columns(table: jax.Array, ids: jax.Array) -> bool:
-    """Whether to sum bags a column at a time: each turn of a loop must be worth its overhead."""
-    column = math.prod((*ids.shape[:-1], *table.shape[1:]))
-    static = all(isinstance(size, int) for size in (column, ids.shape[-1]))
-    return static and ids.shape[-1] > 1 and column >= 2**14
-
-
 @partial(jax.jit, static_argnames=("combiner", "padding_id", "num_segments"))
 def _bag(
     table: jax.Array,
@@ -220,26 +204,11 @@ def _bag(
             return x.sum(axis=ids.ndim - 1)
         return jax.ops.segment_sum(unsplit(x), unsplit(segment_ids), num_segments)
 
-    def read(table: jax.Array, ids: jax.Array, shares: jax.Array) -> jax.Array:
-        rows = widen(_lookup(table, ids, padding_id, None))
-        return rows if weights is None else rows * _rows.per_row(shares, rows)
-
-    def at_once(*arrays: jax.Array) -> jax.Array:
-        return sum_bags(read(*arrays))
-
-    def by_columns(table: jax.Array, *arrays: jax.Array) -> jax.Array:
-        return _cpu.sum_columns(partial(read, table), *arrays)
-
-    dtype, checked_ids = summing_dtype(table.dtype), ids
-    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
+    rows = widen(_lookup(table, ids, padding_id, None))
+    shares = jnp.ones_like(ids, rows.dtype) if weights is None else weights.astype(rows.dtype)
     if padding_id is not None:
-        padding = _is_padding(ids, padding_id)
-        shares, checked_ids = jnp.where(padding, 0, shares), jnp.where(padding, 0, ids)
-    if segment_ids is None and _has_long_columns(table, ids):
-        _rows.report_out_of_range(_rows.saturate_ids(checked_ids, len(table)), len(table))
-        sums = tuned(at_once, by_columns, table, ids, shares, tables=1)
-    else:
-        sums = at_once(table, ids, shares)
+        shares = jnp.where(_is_padding(ids, padding_id), 0, shares)
+    sums = sum_bags(rows if weights is None else rows * _rows.per_row(shares, rows))
     if combiner != "sum":
         totals = _rows.per_row(sum_bags(shares if combiner == "mean" else shares * shares), sums)
         divisors = jnp.where(totals == 0, 1, totals)

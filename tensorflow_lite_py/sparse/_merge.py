@@ -37,7 +37,8 @@ def group_ids(ids: jax.Array, height: int) -> Groups:
     elif height < _BUCKETS_PER_SLOT * len(ids):
         owners = _first_in_bucket(ids, _slots(ids), height + 1)
     else:
-        owners = tuned(owners_by_sorting, _cpu.owners_by_hashing, ids, on_meshes=True)
+        plain = partial(lax.platform_dependent, cpu=owners_by_hashing, default=owners_by_sorting)
+        owners = tuned(plain, _cpu.owners_by_probing, ids)
     return Groups(jnp.where(owners == _slots(ids), ids, height), owners)
 
 
@@ -74,6 +75,28 @@ def read_sums(ids: jax.Array, values: jax.Array, wanted: jax.Array, height: int)
     owners = group_ids(jnp.concatenate([ids, wanted]), height).owners
     sums = sum_into_owners(ids, values, owners[: len(ids)], len(owners), height)
     return take_rows(sums, owners[len(ids) :])
+
+
+def owners_by_hashing(ids: jax.Array) -> jax.Array:
+    """XLA's CPU sort is slow, so slots race for hash buckets instead.
+
+    The winner of a bucket owns every slot with its id. Ids that lost to another id race again
+    under a new hash; about three rounds settle them all. Unlike probing, this can be batched
+    and split over devices.
+    """
+    bits = min((_BUCKETS_PER_SLOT * len(ids) - 1).bit_length(), 30)
+    unsettled = len(ids)
+
+    def race(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        multiplier, owners = state
+        buckets = (ids.astype(jnp.uint32) * multiplier >> (32 - bits)).astype(jnp.int32)
+        racing = owners == unsettled
+        winners = _first_in_bucket(buckets, jnp.where(racing, _slots(ids), unsettled), 2**bits)
+        owners = jnp.where(racing & (take_rows(ids, winners) == ids), winners, owners)
+        return multiplier * jnp.uint32(0x2C1B3C6D), owners
+
+    start = jnp.uint32(0x9E3779B1), jnp.full_like(ids, unsettled)
+    return lax.while_loop(lambda state: (state[1] == unsettled).any(), race, start)[1]
 
 
 def owners_by_sorting(ids: jax.Array) -> jax.Array:

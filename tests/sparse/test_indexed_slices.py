@@ -43,12 +43,15 @@ def test_coalesce_keeps_the_array_and_lists_each_row_once(sizes, spread, seed):
     np.testing.assert_array_equal(merged.to_dense(), expected)
 
 
-@pytest.mark.parametrize("owners_of", [_cpu.owners_by_hashing, _merge.owners_by_sorting])
+@pytest.mark.parametrize(
+    "owners_of", [_cpu.owners_by_probing, _merge.owners_by_hashing, _merge.owners_by_sorting]
+)
 @pytest.mark.parametrize("stride", [0, 1, 2**16, 104_729])
 def test_every_platforms_method_finds_the_first_slot(owners_of, stride):
     ids = np.random.default_rng(0).integers(0, 3000, 5000, np.int32) * np.int32(stride)
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    np.testing.assert_array_equal(jax.jit(owners_of)(ids), first[inverse])
+    on_cpu = jax.device_put(ids, jax.devices("cpu")[0])
+    np.testing.assert_array_equal(jax.jit(owners_of)(on_cpu), first[inverse])
 
 
 def test_merging_needs_no_memory_that_follows_the_table():

@@ -123,6 +123,7 @@ def test_bags_and_their_gradients_match_plain_jax(weighted):
 
 
 def test_a_wrong_id_in_a_bag_reads_nan_and_is_reported():
+    @tfl.row_sparse
     def bags(ids):
         return tfl.embedding_bag(jnp.ones((9, 64)), ids, padding_id=-1)
 
@@ -164,10 +165,22 @@ def test_a_step_holds_its_20_mib_of_rows_once(loss, wrap):
     assert " sort(" not in program.as_text()
 
 
-@needs_cpu
-def test_reading_bags_holds_one_column():
-    _, table, _, ids = bag_step(None)
-    assert temporaries(BAG_LOSSES["two bags and a lookup"], table, ids) < 8 * MIB
+@pytest.mark.parametrize(
+    ("dtype", "prepare"), [("bfloat16", lambda t: t), ("int8", lambda t: t.astype("float32") / 8)]
+)
+def test_bags_convert_only_the_rows_that_they_read(dtype, prepare):
+    table, ids = struct(10**6, 32, dtype=dtype), struct(1024, 9, dtype=jnp.int32)
+    assert temporaries(lambda t, ids: tfl.embedding_bag(prepare(t), ids), table, ids) < 8 * MIB
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_accumulators_stay_in_place(dtype):
+    def step(state, values, ids):
+        return sparse_adagrad(0.1).update(tfl.IndexedSlices(values, ids, (10**6, 32)), state)
+
+    state = tfl.optimizers.SparseAdagradState(0, struct(10**6, 32, dtype=dtype))
+    arguments = state, struct(SLOTS, 32), struct(SLOTS, dtype=jnp.int32)
+    assert temporaries(step, *arguments, donate=0) < 8 * MIB
 
 
 @needs_cpu
