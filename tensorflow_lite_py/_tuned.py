@@ -1,8 +1,8 @@
 """Gives a function a faster form on the CPU, without changing what it means.
 
-The fastest CPU code uses bit tricks and loops of unknown length, which cannot be differentiated or
-batched well, and drops padding as out of range, which `checkify` would report. So it is put in only
-at lowering. Every transformation, and every other platform, sees the plain function.
+The fastest CPU code uses loops of unknown length, which cannot be differentiated or batched well,
+and drops padding as out of range, which `checkify` would report. So it is put in only at lowering.
+Derivatives, `vmap` and other platforms use the plain function, and `checkify` sees neither.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +18,7 @@ tuned_p.multiple_results = True
 
 
 def tuned(
-    plain: Callable[..., Any],
-    on_cpu: Callable[..., Any],
-    *arrays: Any,
-    tables: int = 0,
+    plain: Callable[..., Any], on_cpu: Callable[..., Any], *arrays: Any, tables: int = 0
 ) -> Any:
     """`plain(*arrays)`, compiled as `on_cpu(*arrays)` for one CPU device. Call it under `jit`.
 
