@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -235,12 +235,17 @@ def is_ref(value: Any) -> bool:
     )
 
 
-def iterated_on_host() -> tuple[Any, int] | None:
-    """The split array, and its row, that `Array.__iter__` is fetching through the host, unseen."""
-    frame: Any = sys._getframe()
+def _callers(frame: Any) -> Iterator[Any]:
+    """The frames that are near enough to be JAX's own call of the current primitive."""
     for _ in range(12):
         if (frame := frame.f_back) is None:
-            break
+            return
+        yield frame
+
+
+def iterated_on_host() -> tuple[Any, int] | None:
+    """The split array, and its row, that `Array.__iter__` is fetching through the host, unseen."""
+    for frame in _callers(sys._getframe()):
         code = frame.f_code
         if code.co_name == "<genexpr>" and frame.f_globals["__name__"] == "jax._src.array":
             names = frame.f_locals
@@ -250,10 +255,7 @@ def iterated_on_host() -> tuple[Any, int] | None:
 
 def fills_outside_primitives() -> bool:
     """Whether `lax.full` is about to copy the current broadcast to devices by hand, unseen."""
-    frame: Any = sys._getframe()
-    for _ in range(12):
-        if (frame := frame.f_back) is None:
-            break
+    for frame in _callers(sys._getframe()):
         if frame.f_code is jax.lax.full.__code__:
             return "broadcast_shape" in frame.f_locals
     return False
