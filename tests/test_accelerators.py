@@ -41,6 +41,20 @@ def measured(metric):
     return lambda t, r, i: metric(i.reshape(8, 64), i.reshape(8, 64) + 1, r[:8, 0])
 
 
+def replicas_sum(t, r, i):
+    mesh = jax.sharding.AbstractMesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+    def total(r, i):
+        return tfl.distribute.all_reduce((r, slices(r, i)), tfl.distribute.Reduction.SUM, "i")
+
+    return total(r, i)
+
+
+def updated(tx, copies=1):
+    return lambda t, r, i: tx.update(slices(r.repeat(copies, 0), i.repeat(copies)), tx.init(t))
+
+
 CLIPPED = optax.chain(optimizers.clip_by_global_norm(1.0), optimizers.sparse_adagrad(0.1))
 STOCK = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
 OPS = {
@@ -59,6 +73,16 @@ OPS = {
     "fractional_avg_pool": lambda t, r, i: pooled(tfl.fractional_avg_pool)(r),
     "fractional_max_pool": lambda t, r, i: pooled(tfl.fractional_max_pool)(r),
     "sparse_apply_adagrad": lambda t, r, i: tfl.sparse_apply_adagrad(t, t, 0.1, r, i),
+    "a large batch's Adagrad": updated(optimizers.sparse_adagrad(0.1), copies=20),
+    "row-wise Adagrad": updated(optimizers.sparse_adagrad(0.1, rowwise=True)),
+    "the clips as transforms": updated(
+        optax.chain(
+            optimizers.clip_by_value(-1, 1),
+            optimizers.clip_by_norm(1),
+            optimizers.clip_by_average_norm(1),
+        )
+    ),
+    "all_reduce": replicas_sum,
     "GroupedPrecision": measured(metrics.GroupedPrecision()),
     "GroupedRecall": measured(metrics.GroupedRecall()),
     "PrecisionAtK": lambda t, r, i: metrics.PrecisionAtK(3)(r, i, exclude=i),
