@@ -14,16 +14,18 @@ import jax
 from matplotlib.figure import Figure
 
 from benchmarks.harness import OURS, Result, run_suite
+from tensorflow_lite_py import kernels
 
 SUITES = ["training", "wrapping", "scaling", "ops", "pooling", "eager"]
 PACKAGES = {"jax", "optax", "flax", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
-PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2"}
+PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2", "JAX refs": "#9c755f"}
 
 
 def setting() -> dict[str, object]:
     installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
     return {
         "device": jax.devices()[0].device_kind,
+        "kernels": kernels.describe(),
         "cores": os.cpu_count(),
         "machine": platform.machine(),
         "python": platform.python_version(),

@@ -1,6 +1,7 @@
-"""The step in JAX: by `tfl.grad`, by `tfl.row_sparse`, and plain."""
+"""The step in JAX: by `tfl.grad`, by `tfl.row_sparse`, by refs, and plain."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -23,18 +24,23 @@ def flax_embed(table: jax.Array, ids: jax.Array) -> jax.Array:
     return nn.Embed(*table.shape).apply({"params": {"embedding": table}}, ids)
 
 
-def make_step(work: Work, grad: Any, tx: Any, lookup: Lookup = indexing) -> Callable[..., Any]:
+def make_loss(work: Work, lookup: Lookup = indexing) -> Callable[..., jax.Array]:
     def loss(params: Any, ids: list[jax.Array]) -> jax.Array:
         (tables, mlp), rows = params, []
         for spec, table, own in zip(work.tables, tables, ids, strict=True):
             rows += [tfl.embedding_bag(table, own)] if spec.bag else [lookup(table, i) for i in own]
+        rows = [row.astype(jnp.float32) for row in rows]
         if work.mlp:
             return jax.nn.softplus(jax.nn.relu(jnp.concatenate(rows, 1) @ mlp[0]) @ mlp[1]).sum()
         user, liked, other = rows
         return jax.nn.softplus((user * (other - liked)).sum(1)).sum()
 
+    return loss
+
+
+def make_step(work: Work, grad: Any, tx: Any, lookup: Lookup = indexing) -> Callable[..., Any]:
     def step(params: Any, state: Any, ids: list[jax.Array]) -> Any:
-        value, gradients = grad(loss)(params, ids)
+        value, gradients = grad(make_loss(work, lookup))(params, ids)
         updates, state = tx.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, value
 
@@ -42,7 +48,8 @@ def make_step(work: Work, grad: Any, tx: Any, lookup: Lookup = indexing) -> Call
 
 
 def contender(work: Work, step: Callable[..., Any], tx: Any) -> Contender:
-    params = jax.tree.map(jnp.array, (work.initial_tables(), work.initial_mlp()))
+    tables = [jnp.array(table, work.dtype) for table in work.initial_tables()]
+    params = tables, list(map(jnp.array, work.initial_mlp()))
     state, jitted = tx.init(params), jax.jit(step, donate_argnums=(0, 1))
 
     def run(ids: list[jax.Array]) -> jax.Array:
@@ -50,7 +57,11 @@ def contender(work: Work, step: Callable[..., Any], tx: Any) -> Contender:
         params, state, value = jax.block_until_ready(jitted(params, state, ids))
         return value
 
-    return Contender(run, lambda call: (jax.block_until_ready(jax.device_put(work.ids(call))),))
+    return Contender(run, partial(_ids_on_device, work))
+
+
+def _ids_on_device(work: Work, call: int) -> tuple[list[jax.Array]]:
+    return (jax.block_until_ready(jax.device_put(work.ids(call))),)
 
 
 def by_grad(work: Work, tx: Any = None, lookup: Lookup = tfl.embedding_lookup) -> Contender:
@@ -63,3 +74,27 @@ def stock(work: Work, wrap: bool, tx: Any = None, lookup: Lookup = indexing) -> 
     tx = tx or optax.adagrad(LEARNING_RATE)
     step = make_step(work, jax.value_and_grad, tx, lookup)
     return contender(work, tfl.row_sparse(step, strict=True) if wrap else step, tx)
+
+
+def by_refs(work: Work) -> Contender:
+    """JAX's own way: gradients are added into table-sized refs, which are cleared row by row."""
+    tables = [jax.new_ref(jnp.array(table)) for table in work.initial_tables()]
+    gradients = [jax.new_ref(jnp.zeros(table.shape)) for table in tables]
+    accumulators = [jax.new_ref(jnp.full(table.shape, 0.1)) for table in tables]
+
+    @jax.jit
+    def step(ids: list[jax.Array]) -> jax.Array:
+        loss = make_loss(work)
+        value, pullback = jax.vjp(lambda tables: loss((tables, []), ids), tables)
+        pullback.with_refs(gradients)(1.0)
+        for table, gradient, accumulator, own in zip(
+            tables, gradients, accumulators, ids, strict=True
+        ):
+            # Duplicates all read the same sum, so they all write the same row.
+            rows, own = gradient[own.ravel()], own.ravel()
+            accumulator[own] = sums = accumulator[own] + rows * rows
+            table[own] -= LEARNING_RATE * rows / jnp.sqrt(sums + 1e-7)
+            gradient[own] = jnp.zeros_like(rows)
+        return value
+
+    return Contender(lambda ids: jax.block_until_ready(step(ids)), partial(_ids_on_device, work))

@@ -1,12 +1,15 @@
-"""How the step's cost follows the table's shape and the batch's size."""
+"""How the step's cost follows the table's shape and dtype, and the batch's size."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import tensorflow_lite_py as tfl
-from benchmarks import jax_steps, peer_steps
+from benchmarks import jax_steps
 from benchmarks.harness import OURS, Result, race
-from benchmarks.training import peers, race_steps
+from benchmarks.training import IDS, peers, race_steps
 from benchmarks.work import LEARNING_RATE, Table, Work
 
 
@@ -21,13 +24,13 @@ def temporary_mib(work: Work) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / 2**20
 
 
-def heights() -> Result:
+def heights(ids: str) -> Result:
     contenders = {}
     for rows in 10**5, 10**6, 10**7, 10**8:
-        work = Work((Table(rows, 4), Table(rows, 4, lookups=2)))
+        work = Work((Table(rows, 4), Table(rows, 4, lookups=2)), zipf=ids == "Zipf")
         name = f"{rows:,} rows ({temporary_mib(work):.1f} MiB)"
         contenders[name] = jax_steps.by_grad(work)
-    return race("Tables of width 4, with each step's temporaries", contenders)
+    return race(f"Tables of width 4, with each step's temporaries, {ids} ids", contenders)
 
 
 def width(size: int) -> Result:
@@ -35,14 +38,22 @@ def width(size: int) -> Result:
     return race_steps(f"Rows of {size}", {OURS: jax_steps.by_grad(work)} | peers(work))
 
 
-def batch(size: int) -> Result:
-    work = Work(batch=size)
-    entrants = {
-        OURS: jax_steps.by_grad(work),
-        "TensorFlow": peer_steps.tensorflow(work),
-        "PyTorch": peer_steps.pytorch(work),
+def batch(size: int, ids: str) -> Result:
+    work = Work(batch=size, zipf=ids == "Zipf")
+    return race_steps(
+        f"Batch of {size:,}, {ids} ids", {OURS: jax_steps.by_grad(work)} | peers(work)
+    )
+
+
+def dtypes(route: str, ids: str) -> Result:
+    stock = optax.adagrad(LEARNING_RATE, eps=1e-4)  # optax refuses its default eps in float16
+    wrapped = partial(jax_steps.stock, wrap=True, tx=stock)
+    build = jax_steps.by_grad if route == "tfl.grad" else wrapped
+    contenders = {
+        dtype: build(Work(zipf=ids == "Zipf", dtype=dtype))
+        for dtype in ("float32", "bfloat16", "float16")
     }
-    return race_steps(f"Batch of {size:,}", entrants)
+    return race(f"Each dtype by {route}, {ids} ids", contenders)
 
 
 def tenfold(size: int) -> Result:
@@ -52,8 +63,9 @@ def tenfold(size: int) -> Result:
 
 def run() -> list[Result]:
     return [
-        heights(),
+        *map(heights, IDS),
         *map(width, (16, 32, 128)),
-        *map(batch, (256, 1024, 4096, 16_384, 65_536)),
+        *(batch(size, ids) for size in (256, 1024, 4096, 16_384, 65_536) for ids in IDS),
+        *(dtypes(route, ids) for route in ("tfl.grad", "row_sparse") for ids in IDS),
         *map(tenfold, (256, 4096)),
     ]

@@ -10,6 +10,7 @@ from benchmarks import jax_steps, peer_steps
 from benchmarks.harness import OURS, Contender, Result, race
 from benchmarks.work import LEARNING_RATE, Table, Work
 
+IDS = "Zipf", "uniform"
 MIXED_TABLES = tuple(
     Table(rows, 16, lookups, bag=True)
     for rows, lookups in zip(
@@ -42,8 +43,11 @@ def main_step(work: Work, ids: str) -> Result:
         f"{OURS}, table[ids]": jax_steps.by_grad(work, lookup=jax_steps.indexing),
         f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True),
     }
-    dense = {"dense optax": jax_steps.stock(work, wrap=False)}
-    return race_steps(f"Main step, {ids} ids", ours | peers(work) | dense, rounds=24)
+    jax_alone = {
+        "JAX refs": jax_steps.by_refs(work),
+        "dense optax": jax_steps.stock(work, wrap=False),
+    }
+    return race_steps(f"Main step, {ids} ids", ours | peers(work) | jax_alone, rounds=24)
 
 
 def rowwise(work: Work, ids: str) -> Result:
@@ -73,5 +77,5 @@ def run() -> list[Result]:
     return [
         benchmark(Work(zipf=ids == "Zipf"), ids)
         for benchmark in (main_step, rowwise, lazy_adam, bags, mixed_tables)
-        for ids in ("Zipf", "uniform")
+        for ids in IDS
     ]

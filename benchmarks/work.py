@@ -29,6 +29,7 @@ class Work:
     batch: int = 4096
     zipf: bool = False
     mlp: bool = False
+    dtype: str = "float32"  # of this library's tables; the loss is in float32
 
     def initial_tables(self) -> list[np.ndarray]:
         block = np.random.default_rng(0).normal(0, 0.05, 100_003).astype(np.float32)

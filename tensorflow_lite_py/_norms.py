@@ -4,9 +4,6 @@ A norm can leave the float range while the clipped values stay well inside it, a
 factor `limit / norm`. Both are therefore held as a mantissa and a power of two.
 """
 
-import functools
-import operator
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,9 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import squared_magnitude, summing_dtype
-from tensorflow_lite_py._tuned import tuned
-
-_ARRAYS_PER_KERNEL = 16
+from tensorflow_lite_py.kernels import add_up, sum_squares
 
 Axes = tuple[int, ...] | None  # None: every axis of every array, down to one scalar
 
@@ -59,19 +54,19 @@ def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
     """The norm, plain and split. Its derivative is `x / norm`, and 0 at zero."""
     dtype = real_dtype(arrays)
 
-    def sum_squares(scale: jax.Array | None) -> jax.Array:
+    def scaled_sum(scale: jax.Array | None) -> jax.Array:
         wide = (x.astype(jnp.result_type(summing_dtype(x.dtype), dtype)) for x in arrays)
         squares = (squared_magnitude(x if scale is None else x * scale) for x in wide)
-        return _sum_squares(list(squares), axes, dtype)
+        return sum_squares(list(squares), axes) if arrays else jnp.zeros((), dtype)
 
     # One pass serves ordinary input. If the sum left the safe range, one fixed power of two
     # brings any normal input back into it, and a second pass is taken.
-    total = sum_squares(None)
+    total = scaled_sum(None)
     reach = jnp.finfo(dtype).maxexp
     too_small = total < 2.0 ** (-reach * 15 // 32)
     shift = (too_small.astype(jnp.int32) - jnp.isinf(total).astype(jnp.int32)) * (reach * 5 // 8)
     scale = _power_of_two(shift, dtype)
-    total = lax.cond((shift != 0).any(), lambda: sum_squares(scale), lambda: total)
+    total = lax.cond((shift != 0).any(), lambda: scaled_sum(scale), lambda: total)
     root = jnp.sqrt(total)
     mantissa, exponent = split(root)
     return root / scale, Split(mantissa, exponent - shift)
@@ -86,7 +81,7 @@ def _l2_norm_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
         x = x.astype(jnp.result_type(summing_dtype(x.dtype), norm.dtype))
         direction = _times_power_of_two(x, -exponent) / divisor
         products.append((direction.conj() * tangent.astype(x.dtype)).real)
-    slope = _sum(products, axes, norm.dtype)
+    slope = add_up(products, axes) if products else jnp.zeros_like(norm)
     no_slope = jnp.zeros_like(exponent, jax.dtypes.float0)
     return result, (slope, Split(_times_power_of_two(slope, -exponent), no_slope))
 
@@ -111,38 +106,6 @@ def shrinkage(norm: Split, limit: jax.Array, times: int = 1) -> Shrinkage:
 def shrink_to_norm(x: jax.Array, limit: ArrayLike, axes: Axes, times: int = 1) -> jax.Array:
     norm, parts = l2_norm([x], axes)
     return shrinkage(parts, jnp.asarray(limit, norm.dtype), times).apply(x)
-
-
-def _sum(arrays: list[jax.Array], axes: Axes, dtype: Any) -> jax.Array:
-    sums = [x.sum(axes, keepdims=axes is not None) for x in arrays]
-    return functools.reduce(operator.add, sums) if sums else jnp.zeros((), dtype)
-
-
-def _sum_squares(squares: list[jax.Array], axes: Axes, dtype: Any) -> jax.Array:
-    """`_sum`. The CPU is quicker when one kernel reads several arrays of one shape together."""
-    if len({x.shape for x in squares}) == len(squares):
-        return _sum(squares, axes, dtype)
-
-    def together(*squares: jax.Array) -> jax.Array:
-        alike = defaultdict(list)
-        for x in squares:
-            alike[x.shape].append(x)
-        batches = [
-            group[start : start + _ARRAYS_PER_KERNEL]
-            for group in alike.values()
-            for start in range(0, len(group), _ARRAYS_PER_KERNEL)
-        ]
-        return _sum([_add_up(*batch) for batch in batches], axes, dtype)
-
-    return tuned(
-        lambda *squares: _sum(list(squares), axes, dtype), together, *squares, tables=len(squares)
-    )
-
-
-def _add_up(first: jax.Array, *others: jax.Array) -> jax.Array:
-    # The idle `where` keeps the additions out of XLA's library reduction, which is slower at them.
-    total = sum(others, first)
-    return jnp.where(total < 0, 0, total) if others else total
 
 
 def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import vary_alike, vary_over
+from tensorflow_lite_py._jaxprs import Equation, bind
 from tensorflow_lite_py.autodiff._backgrounds import ELEMENTWISE, after_elementwise
 from tensorflow_lite_py.autodiff._forms import (
     Background,
@@ -26,10 +27,8 @@ from tensorflow_lite_py.autodiff._forms import (
     is_row_sparse,
 )
 from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter, Rule
-from tensorflow_lite_py.autodiff._jaxprs import Equation, bind
 from tensorflow_lite_py.autodiff._scope import Selection, joined_parts
-from tensorflow_lite_py.sparse._rows import gather_across, per_row, zero_padding
-from tensorflow_lite_py.sparse._sharding import on_mesh
+from tensorflow_lite_py.kernels import gather_across, on_mesh, per_row, zero_padding
 
 _MAX_DEPTH = 100  # deferred ops are evaluated recursively
 
@@ -79,9 +78,6 @@ def elementwise(
     def on_rows(count: int, *rows: Any) -> jax.Array:
         if name == "convert_element_type":  # its parameters may hold the whole table's sharding
             return lax.convert_element_type(rows[0], aval.dtype)
-        if name == "rsqrt" and jax.default_backend() == "cpu" and aval.dtype == jnp.float32:
-            # A root and a division are faster there. The `where` stops XLA from undoing this.
-            return 1 / jnp.where(rows[0] == 0, rows[0], jnp.sqrt(rows[0]))
         return bind(eqn, *vary_alike(*rows))[0]
 
     background = after_elementwise(name, eqn.params, backgrounds, aval.dtype)
@@ -111,7 +107,7 @@ def add(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
         if same_rows and interpreter.goal is not Goal.LOOKUPS and not isinstance(total, Running):
             break  # joining would merge the same ids again
         if (parts := interpreter.parts(addend)) is not None:
-            parts = tuple(Part(slots, -rows) for slots, rows in parts) if subtracts else parts
+            parts = tuple(part.map(jnp.negative) for part in parts) if subtracts else parts
             if (result := add_parts(interpreter, aval, total, parts)) is not None:
                 return [interpreter.related(result, addend)]
     return elementwise(interpreter, eqn, *operands)
@@ -130,7 +126,7 @@ def convert(interpreter: Interpreter, eqn: Equation, x: Value) -> Results:
     parts = x.parts
     if parts and aval.dtype.itemsize <= old_dtype.itemsize:  # round each sum, not its terms
         parts = (interpreter.scope.merged_part(x, interpreter.site),)
-    cast = tuple(Part(slots, rows.astype(aval.dtype)) for slots, rows in parts)
+    cast = tuple(part.map(lambda rows: rows.astype(aval.dtype)) for part in parts)
     return [interpreter.related(Rows(aval, cast), x)]
 
 
@@ -142,7 +138,10 @@ def relabel(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Result
     mesh, old_mesh = aval.sharding.mesh, aval_of(x).sharding.mesh
     switches_axis_types = not (old_mesh.empty or mesh.empty) and mesh != old_mesh
     if switches_axis_types and isinstance(x, Rows):
-        parts = tuple(Part(Slots(on_mesh(s.ids, mesh)), on_mesh(rows, mesh)) for s, rows in x.parts)
+        parts = tuple(
+            Part.of(Slots(on_mesh(part.slots.ids, mesh)), on_mesh(part.values, mesh))
+            for part in x.parts
+        )
         return [interpreter.related(Rows(aval, parts), x)]
     if not isinstance(x, Form) or is_patch(x) or switches_axis_types:
         return [interpreter.related(interpreter.bind(eqn, operands)[0], x)]
@@ -153,7 +152,7 @@ def relabel(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Result
         return vary_over(rows, aval.manual_axis_type.varying)
 
     if isinstance(x, Rows):
-        parts = tuple(Part(slots, on_rows(len(rows), rows)) for slots, rows in x.parts)
+        parts = tuple(part.map(lambda rows: on_rows(len(rows), rows)) for part in x.parts)
         return [interpreter.related(Rows(aval, parts), x)]
     return defer(interpreter, eqn, [x], [bool(aval.shape)], on_rows, _without_base(x))
 
@@ -246,7 +245,7 @@ def psum(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     if not (parts := interpreter.parts(operands[0])):
         return None
     ids, values = gather_across(*joined_parts(parts, aval), axes)
-    return [interpreter.from_parts(aval, (Part(Slots(ids), values),), *operands)]
+    return [interpreter.from_parts(aval, (Part.of(Slots(ids), values),), *operands)]
 
 
 def _without_base(x: Value, by_row: bool = True) -> Background:

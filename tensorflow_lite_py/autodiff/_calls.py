@@ -10,19 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import vary_over, varying_axes
-from tensorflow_lite_py._tuned import tuned_p
+from tensorflow_lite_py._jaxprs import Equation, stage
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results
 from tensorflow_lite_py.autodiff._forms import (
-    Form,
     Part,
     Slots,
     Value,
     is_row_sparse,
 )
 from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
-from tensorflow_lite_py.autodiff._jaxprs import Equation, stage
 from tensorflow_lite_py.autodiff._scope import densify, joined_parts
+from tensorflow_lite_py.kernels import Term
+from tensorflow_lite_py.sparse._indexed_slices import Summands
 
 CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
@@ -51,16 +51,6 @@ def jit(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     return constrained(results or [], eqn.params["out_shardings"])
 
 
-def tuned(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
-    """Keeps the CPU's code, unless the plain code has a table to spare or a report to feed."""
-    tables = operands[: eqn.params["tables"]]
-    if any(isinstance(x, Form) or interpreter.scope.ledger is not None for x in tables):
-        return call(interpreter, eqn, *operands)
-    results = interpreter.bind(eqn, operands)
-    interpreter.scope.note_nested_reads(tables, results)
-    return results
-
-
 def checkpoint(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     """Inlines the call, behind the barrier that stops XLA from undoing the recomputation."""
     if not interpreter.involves_tables(eqn.params["jaxpr"]):
@@ -82,7 +72,7 @@ def cond(interpreter: Interpreter, eqn: Equation, index: Value, *operands: Value
     branches, avals = eqn.params["branches"], [var.aval for var in eqn.outvars]
     if not any(map(interpreter.involves_tables, branches)):
         return None
-    if eqn.params.get("branches_platforms"):  # chosen at lowering; used here for in-place writes
+    if eqn.params.get("branches_platforms"):  # chosen at lowering
         results = interpreter.bind(eqn, [index, *operands])
         return [interpreter.related(result, *operands) for result in results]
     operands = interpreter.written(operands)
@@ -99,7 +89,9 @@ def cond(interpreter: Interpreter, eqn: Equation, index: Value, *operands: Value
             for found, aval in zip(parts, avals, strict=True)
         ]
 
-    replays, types = zip(*(stage(partial(run_branch, jaxpr)) for jaxpr in branches), strict=True)
+    replays, types = zip(
+        *(stage(interpreter.fuse(partial(run_branch, jaxpr))) for jaxpr in branches), strict=True
+    )
     slots = [
         max(ids.shape[0] for ids, _ in kinds) if all(isinstance(k, tuple) for k in kinds) else None
         for kinds in zip(*types, strict=True)
@@ -112,21 +104,20 @@ def cond(interpreter: Interpreter, eqn: Equation, index: Value, *operands: Value
     results = []
     for output, aval, sources in zip(outputs, avals, zip(*made, strict=True), strict=True):
         if isinstance(output, tuple):
-            parts = (Part(Slots(output[0]), output[1]),) if len(output[0]) else ()
+            parts = (Part.of(Slots(output[0]), output[1]),) if len(output[0]) else ()
             output = interpreter.from_parts(aval, parts)
         elif any(is_row_sparse(x) and x.background.support for x in sources):
             interpreter.scope.note(_ledger.DenseWork(output, interpreter.site))
         results.append(interpreter.related(output, *sources))
-    interpreter.scope.note_nested_reads(operands, results)
     return results
 
 
 def _as_branch_output(output: Any, aval: Any, slots: int | None) -> Any:
     if not isinstance(output, tuple):
         return output
-    if slots is None:
-        return densify(aval, *output)
     ids, values = output
+    if slots is None:
+        return densify(aval, Summands(ids, (Term(values),)))
     spare = [(0, slots - len(ids))]
     ids = jnp.pad(ids, spare, constant_values=aval.shape[0])
     values = jnp.pad(values, spare + [(0, 0)] * (values.ndim - 1))
@@ -147,6 +138,7 @@ def shard_map(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Resu
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )
+    @interpreter.fuse
     def run(*shards: Any) -> tuple[Any, ...]:
         inner = interpreter.child()
         for shard, whole in zip(shards, wholes, strict=True):
@@ -165,7 +157,6 @@ LOOKUP_RULES: dict[str, Rule] = {
     "remat2": checkpoint,
     "checkpoint": checkpoint,
     "cond": cond,
-    tuned_p.name: tuned,
 }
 RULES: dict[str, Rule] = {
     **LOOKUP_RULES,

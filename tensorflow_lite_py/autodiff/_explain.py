@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 
+from tensorflow_lite_py import kernels
 from tensorflow_lite_py._arrays import is_array
+from tensorflow_lite_py._jaxprs import Traced, opened, trace
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._blame import blame
 from tensorflow_lite_py.autodiff._forms import Value, aval_of
 from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._jaxprs import Traced, opened, trace
 from tensorflow_lite_py.autodiff._report import Report, TableReport
 from tensorflow_lite_py.autodiff._rewrite import interpreter_for
 
@@ -26,9 +27,11 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 
     >>> def step(table, ids):
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
-    >>> print(tfl.explain(step, jnp.ones((1000, 4)), jnp.array([1, 7])))
+    >>> print(tfl.explain(step, jnp.ones((1000, 4)), jnp.array([1, 7])))  # doctest: +ELLIPSIS
     table  rows touched  cost
     table  2 of 1,000    sparse
+    <BLANKLINE>
+    Row kernels: ...
     """
     plain: Any = step  # as its author wrote it
     while hasattr(plain, "__wrapped__") and (
@@ -60,18 +63,18 @@ def explain_traced(
     families = _Families(ledger)
     tables = _looked_up(ledger, inputs, families)
     entries = _entries_by_table(ledger, tables, families)
+    written = {families.of(e.table) for e in ledger if isinstance(e, _ledger.Written)}
     reports = [
-        _table_report(name, x, entries[id(x)])
+        _table_report(name, x, entries[id(x)], families.of(x) in written)
         for name, x in zip(names, inputs, strict=True)
         if id(x) in tables
     ]
-    written = {families.of(e.table) for e in ledger if isinstance(e, _ledger.Written)}
     copied = [
         name
         for name, x, given in zip(names, inputs, donated or (), strict=False)
         if not given and families.of(x) in written
     ]
-    return Report(tuple(reports), tuple(copied))
+    return Report(tuple(reports), tuple(copied), kernels.describe())
 
 
 class _Families:
@@ -128,7 +131,9 @@ def _entries_by_table(
     return entries
 
 
-def _table_report(name: str, table: Any, entries: Sequence[_ledger.Entry]) -> TableReport:
+def _table_report(
+    name: str, table: Any, entries: Sequence[_ledger.Entry], written: bool
+) -> TableReport:
     made = [e.slots for e in entries if isinstance(e, _ledger.Touched | _ledger.TooSmall)]
     read = sum(e.slots for e in entries if isinstance(e, _ledger.Lookup))
     held = table.shape[0]
@@ -137,7 +142,8 @@ def _table_report(name: str, table: Any, entries: Sequence[_ledger.Entry]) -> Ta
     if any(isinstance(e, _ledger.TooSmall) for e in entries):
         return TableReport(name, touched, held, sparse=False, small=True)
     if not work:
-        return TableReport(name, touched, held, sparse=True)
+        slow_writes = written and kernels.writes_whole_table(table.dtype)
+        return TableReport(name, touched, held, sparse=True, slow_writes=slow_writes)
 
     def telling(entry: _ledger.DenseWork) -> tuple[bool, int]:
         """The first dense op is the cause, unless it is only a cast for a later one."""

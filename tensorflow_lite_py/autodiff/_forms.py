@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from tensorflow_lite_py.kernels import Term, joined_values
+
 
 @dataclass(frozen=True, eq=False)
 class Slots:
@@ -24,7 +26,18 @@ class Slots:
 
 class Part(NamedTuple):
     slots: Slots
-    values: jax.Array
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def of(cls, slots: Slots, values: jax.Array) -> Part:
+        return cls(slots, (Term(values),))
+
+    @property
+    def values(self) -> jax.Array:
+        return joined_values(self.terms)
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> Part:
+        return Part.of(self.slots, function(self.values))
 
 
 class Background(NamedTuple):

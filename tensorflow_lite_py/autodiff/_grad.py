@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py._jaxprs import dependent_outputs, trace
 from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._jaxprs import opened, trace
 from tensorflow_lite_py.autodiff._rewrite import rewrite
-from tensorflow_lite_py.sparse._indexed_slices import from_rows, is_sparse, with_values
-from tensorflow_lite_py.sparse._rows import ordered_after
+from tensorflow_lite_py.sparse._indexed_slices import after_reads, from_rows, is_sparse
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -83,7 +82,7 @@ def value_and_grad(
         # The outputs follow every lookup, so a later in-place update will too.
         outputs = [x for x in jax.tree.leaves((loss, aux)) if isinstance(x, jax.core.Tracer)]
         gradients = jax.tree.map(
-            functools.partial(_ordered_after, outputs), gradients, is_leaf=is_sparse
+            lambda x: after_reads(x, outputs) if is_sparse(x) else x, gradients, is_leaf=is_sparse
         )
         return ((loss, *aux) if has_aux else loss), gradients
 
@@ -104,7 +103,9 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
     else:
         allowed = [choice is not False for choice in choices]
         gradients = rewrite(traced.jaxpr, traced.inputs, Goal.LOOKUPS, allowed)
-        unused = _constant_outputs(traced.jaxpr)
+        # Being linear in the cotangent, a gradient that does not depend on it is zero.
+        is_cotangent = [False] * (len(traced.inputs) - 1) + [True]
+        unused = [not flag for flag in dependent_outputs(traced.jaxpr, is_cotangent)]
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
@@ -120,22 +121,6 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
                 "the line that reads it whole; pass 'auto' to allow a dense gradient."
             )
     return jax.tree.unflatten(structure, gradients)
-
-
-def _ordered_after(reads: list[Any], gradient: Any) -> Any:
-    if not is_sparse(gradient):
-        return gradient
-    return with_values(gradient, ordered_after(gradient.values, reads))
-
-
-def _constant_outputs(jaxpr: Any) -> list[bool]:
-    """Which gradients do not depend on the cotangent, the last input. Being linear, they are 0."""
-    jaxpr = opened(jaxpr)[0]
-    dependent = {id(jaxpr.invars[-1])}
-    for eqn in jaxpr.eqns:
-        if any(id(var) in dependent for var in eqn.invars):
-            dependent.update(map(id, eqn.outvars))
-    return [id(var) not in dependent for var in jaxpr.outvars]
 
 
 def _positions(numbers: Sequence[int], count: int) -> list[int]:

@@ -17,6 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from tensorflow_lite_py import kernels
+from tensorflow_lite_py._jaxprs import (
+    Equation,
+    bind,
+    live_equations,
+    nested_equations,
+    opened,
+)
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._forms import (
     Deferred,
@@ -29,14 +37,7 @@ from tensorflow_lite_py.autodiff._forms import (
     is_row_sparse,
     slot_count,
 )
-from tensorflow_lite_py.autodiff._jaxprs import (
-    Equation,
-    bind,
-    live_equations,
-    nested_equations,
-    opened,
-)
-from tensorflow_lite_py.autodiff._scope import Scope, densify, joined_parts
+from tensorflow_lite_py.autodiff._scope import Scope, densify_small, summands_of
 
 # rule(interpreter, equation, *operands) -> outputs, or None to decline
 Rule = Callable[..., Sequence[Value] | None]
@@ -72,6 +73,10 @@ class Interpreter:
         child.scope = Scope(self.scope.ledger, self.scope)
         return child
 
+    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Fusing replaces every array, and the ledger knows arrays by their identity."""
+        return kernels.fuse(function) if self.scope.ledger is None else function
+
     def run(
         self,
         jaxpr: Any,
@@ -89,8 +94,8 @@ class Interpreter:
 
         enclosing = self.site.equations
         # A linear loss's gradient needs no lookup, but the ledger names tables by their lookups.
-        keep_lookups = self.scope.ledger is not None
-        for eqn, used_outputs, ending in live_equations(jaxpr, wanted, keep_lookups):
+        keep = _looks_up if self.scope.ledger is not None else lambda _: False
+        for eqn, used_outputs, ending in live_equations(jaxpr, wanted, keep):
             self.used_outputs = used_outputs
             self.site = Site((*enclosing, eqn), next(self._order))
             operands = [read(atom) for atom in eqn.invars]
@@ -104,7 +109,7 @@ class Interpreter:
                 del env[var]
         self.site = Site(enclosing, next(self._order))
         return [
-            read(atom) if keep else None for atom, keep in zip(jaxpr.outvars, wanted, strict=True)
+            read(atom) if want else None for atom, want in zip(jaxpr.outvars, wanted, strict=True)
         ]
 
     def is_table(self, aval: Any) -> bool:
@@ -155,7 +160,7 @@ class Interpreter:
         slots = slot_count(parts)
         result: Value = Rows(aval, parts)
         if not self.worth_keeping_sparse(slots, aval):
-            result = densify(aval, *joined_parts(parts, aval))
+            result = densify_small(aval, summands_of(parts, aval))
             self.scope.note(_ledger.TooSmall(result, slots))
         self.scope.note(_ledger.Touched(result, slots))
         return self.related(result, *sources)
@@ -182,3 +187,9 @@ class Interpreter:
         if eqn.primitive.name in ("concatenate", "pad") and self.is_table(eqn.outvars[0].aval):
             return [self.derived(results[0], *(x for x in operands if aval_of(x).shape))]
         return [self.related(result, *operands) for result in results]
+
+
+def _looks_up(eqn: Equation) -> bool:
+    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in nested_equations(jaxpr))
+    names = "gather", "dynamic_slice", kernels.look_up_p.name, kernels.sum_bags_p.name
+    return any(e.primitive.name in names for e in (eqn, *inner))

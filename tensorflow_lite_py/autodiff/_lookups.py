@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tensorflow_lite_py._jaxprs import Equation
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results, add_parts
 from tensorflow_lite_py.autodiff._forms import (
@@ -20,13 +21,22 @@ from tensorflow_lite_py.autodiff._forms import (
     is_row_sparse,
 )
 from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
-from tensorflow_lite_py.autodiff._jaxprs import Equation
 from tensorflow_lite_py.autodiff._scope import Selection
-from tensorflow_lite_py.sparse._cpu import vectorised
-from tensorflow_lite_py.sparse._rows import MAX_HEIGHT, per_row, saturate_ids
-from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
+from tensorflow_lite_py.kernels import (
+    MAX_HEIGHT,
+    add_rows_p,
+    explicit_sharding,
+    look_up,
+    lookup_ids,
+    per_row,
+    saturate_ids,
+    set_rows_p,
+    take_rows_p,
+    unsplit,
+)
 
 _MODES = lax.GatherScatterMode
+_OPTIMIZERS_KERNELS = take_rows_p, add_rows_p, set_rows_p  # what they read is no user's lookup
 
 
 class RowAccess(NamedTuple):
@@ -123,8 +133,7 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
         return interpreter.bind(eqn, [table, *indices])
     if access is None or not interpreter.is_table(access.table):
         return None
-    # This library's optimizers read their state with take_rows; that is no lookup of the user's.
-    by_user = all(call.params.get("name") != "take_rows" for call in interpreter.site.equations)
+    by_user = all(call.primitive not in _OPTIMIZERS_KERNELS for call in interpreter.site.equations)
     if by_user:
         scope.note(_ledger.Lookup(table, access.slots))
     by_rows = isinstance(table, Deferred | Rows) and not is_patch(table)
@@ -134,17 +143,29 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
         scope.note(_ledger.TooSmall(table, access.slots))
         by_rows = False
     if not by_rows or explicit_sharding(access.block):
-        (block,) = interpreter.bind(eqn, [table, *indices])
-        if by_user and access.id_column is not None and access.rows_come_last:
-            block = vectorised(block, interpreter.whole(indices[0])[..., access.id_column])
-        scope.note_read(interpreter.whole(table), block)
-        return [block]
+        if (mode := _kernel_mode(eqn, access)) is None:
+            return interpreter.bind(eqn, [table, *indices])
+        whole, columns = scope.all_whole([table, indices[0]], interpreter.site)
+        ids = lookup_ids(lax.squeeze(columns, [-1]), len(whole))
+        return [look_up(whole, ids, mode).reshape(access.block.shape)]
     ids = access.ids(interpreter.whole(indices[0]))
     rows = scope.rows(table, Selection(Slots(ids), {}), interpreter.site)
     if not access.clamps:
         fill = jnp.array(eqn.params["fill_value"], rows.dtype)
         rows = jnp.where(per_row(ids < access.table.shape[0], rows), rows, fill)
     return [access.to_block(rows)]
+
+
+def _kernel_mode(eqn: Equation, access: RowAccess) -> str | None:
+    """The mode in which `look_up` does just what the equation does, if there is one."""
+    if eqn.primitive is not lax.gather_p or eqn.invars[1].aval.shape[-1] != 1:
+        return None
+    floats = jnp.issubdtype(access.table.dtype, jnp.floating)
+    if not (floats and access.rows_come_last) or explicit_sharding(access.block):
+        return None
+    if access.clamps:
+        return eqn.params["mode"].name.lower()
+    return "fill" if math.isnan(eqn.params["fill_value"]) else None
 
 
 def write(interpreter: Interpreter, eqn: Equation, table: Value, *rest: Value) -> Results:
@@ -160,7 +181,7 @@ def write(interpreter: Interpreter, eqn: Equation, table: Value, *rest: Value) -
         starts_sparse = is_row_sparse(table) and not table.background.support
     if starts_sparse and jnp.issubdtype(access.table.dtype, jnp.inexact):
         ids = access.ids(interpreter.whole(indices))
-        part = Part(Slots(ids), access.to_rows(interpreter.whole(block)))
+        part = Part.of(Slots(ids), access.to_rows(interpreter.whole(block)))
         if (result := add_parts(interpreter, eqn.outvars[0].aval, table, (part,))) is not None:
             return [result]
     return write_in_place(interpreter, eqn, table, *rest)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from tensorflow_lite_py._jaxprs import Equation, opened, stage
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results, add_parts
 from tensorflow_lite_py.autodiff._forms import (
@@ -20,7 +21,6 @@ from tensorflow_lite_py.autodiff._forms import (
     slot_count,
 )
 from tensorflow_lite_py.autodiff._interpreter import Interpreter, Rule
-from tensorflow_lite_py.autodiff._jaxprs import Equation, opened, stage
 from tensorflow_lite_py.autodiff._scope import joined_parts
 
 
@@ -71,7 +71,9 @@ def scan(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     while True:
         inner, sums, entries = interpreter.child(), {i: Carry() for i in guessed}, len(ledger or ())
         dense_avals = {i: aval for i, aval in enumerate(carry_avals) if i not in sums}
-        replay, _ = stage(partial(run_body, inner, sums), dense_avals, avals[first_x:])
+        replay, _ = stage(
+            interpreter.fuse(partial(run_body, inner, sums)), dense_avals, avals[first_x:]
+        )
         guessed = {i for i, carry in sums.items() if not carry.spoiled}
         invariant = [x for x in _forms_in(constants) if x in inner.scope.wholes.maps[0]]
         if len(guessed) == len(sums) and not invariant:
@@ -97,11 +99,9 @@ def scan(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
         finals[i] = starts[i]
         if stacked is not None:
             ids, values = (lax.collapse(x, 0, 2) for x in stacked)
-            part = Part(Slots(ids), values)
+            part = Part.of(Slots(ids), values)
             finals[i] = add_parts(interpreter, carry_avals[i], starts[i], (part,))
-    results = [*(interpreter.related(finals[i], x) for i, x in enumerate(starts)), *ys]
-    interpreter.scope.note_nested_reads(constants, results)
-    return results
+    return [*(interpreter.related(finals[i], x) for i, x in enumerate(starts)), *ys]
 
 
 def _scan_layout(eqn: Equation) -> tuple[int, int] | None:
@@ -141,10 +141,9 @@ def while_loop(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Res
 
     finals = lax.while_loop(
         lambda carries: run(test, wholes[:first_constant], carries)[0],
-        partial(run, body, wholes[first_constant:first_carry]),
+        interpreter.fuse(partial(run, body, wholes[first_constant:first_carry])),
         starts,
     )
-    interpreter.scope.note_nested_reads(wholes[:first_carry], finals)
     return list(map(interpreter.related, finals, starts))
 
 

@@ -12,12 +12,14 @@ class TableReport:
     small: bool = False  # left dense because that is cheaper
     source: str | None = None
     remedy: str | None = None
+    slow_writes: bool = False  # the step is sparse, but XLA passes over the table to write a row
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     tables: tuple[TableReport, ...]
     copied: tuple[str, ...]  # arguments whose rows are written, but that are not donated
+    kernels: str | None = None  # the form in which the row kernels run, and why
 
     def __repr__(self) -> str:
         if not self.tables:
@@ -36,10 +38,17 @@ class Report:
             lines += ["", "Warning: not donated, so copied whole on every step:"]
             lines += [f"  {path}" for path in self.copied]
             lines += ["  Remedy: name these arguments in jax.jit's donate_argnums."]
+        if any(table.slow_writes for table in self.tables):
+            lines += ["", "Warning: this JAX cannot write bfloat16 rows in place on the CPU."]
+            lines += ["  Remedy: use the native row kernels, JAX 0.12 or newer, or another dtype."]
+        if self.kernels:
+            lines += ["", f"Row kernels: {self.kernels}."]
         return "\n".join(lines)
 
 
 def _cost(table: TableReport) -> str:
     if table.small:
         return "dense (so small that this is cheaper)"
+    if table.slow_writes:
+        return "sparse, but each write passes over the whole table"
     return "sparse" if table.sparse else "dense"

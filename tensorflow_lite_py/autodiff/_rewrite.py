@@ -6,26 +6,31 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from tensorflow_lite_py.autodiff import _arithmetic, _calls, _ledger, _lookups, _loops
+from tensorflow_lite_py._jaxprs import nested_equations, opened
+from tensorflow_lite_py.autodiff import _arithmetic, _calls, _kernels, _ledger, _lookups, _loops
 from tensorflow_lite_py.autodiff._forms import Part, Rows, Slots, Value
 from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter
-from tensorflow_lite_py.autodiff._jaxprs import nested_equations, opened
-from tensorflow_lite_py.autodiff._scope import joined_parts
+from tensorflow_lite_py.autodiff._scope import summands_of
+from tensorflow_lite_py.kernels import fuse, take_rows, zero_padding
 from tensorflow_lite_py.sparse._indexed_slices import (
-    from_rows,
+    Summands,
+    from_summands,
     is_merged,
     is_sparse,
     mark_merged,
-    usable_ids,
+    summands,
     with_values,
 )
-from tensorflow_lite_py.sparse._rows import take_rows, zero_padding
 
 # The rules that decide a gradient's type. Programs rely on that type, so new rules go in `_RULES`.
 _LOOKUP_RULES = (
-    _arithmetic.LOOKUP_RULES | _lookups.LOOKUP_RULES | _calls.LOOKUP_RULES | _loops.LOOKUP_RULES
+    _arithmetic.LOOKUP_RULES
+    | _lookups.LOOKUP_RULES
+    | _calls.LOOKUP_RULES
+    | _loops.LOOKUP_RULES
+    | _kernels.LOOKUP_RULES
 )
-_RULES = _arithmetic.RULES | _lookups.RULES | _calls.RULES | _loops.RULES
+_RULES = _arithmetic.RULES | _lookups.RULES | _calls.RULES | _loops.RULES | _kernels.RULES
 
 
 def interpreter_for(
@@ -36,12 +41,15 @@ def interpreter_for(
     if not all(isinstance(v.aval, jax.core.ShapedArray) for v in (*inner.constvars, *inner.invars)):
         # `rewrite` could not keep a custom rule's derivative: a ref cannot enter a custom_jvp.
         rules = {name: rules[name] for name in rules.keys() - _calls.CUSTOM_CALLS}
-    heights = {
-        eqn.invars[0].aval.shape[0]
-        for eqn in nested_equations(jaxpr)
-        if eqn.primitive.name in rules
-        and (_lookups.row_access(eqn) or (ledger is not None and _lookups.partial_row_lookups(eqn)))
-    }
+    heights = set()
+    for eqn in nested_equations(jaxpr):
+        if eqn.primitive.name in rules:
+            if _lookups.row_access(eqn) or (
+                ledger is not None and _lookups.partial_row_lookups(eqn)
+            ):
+                heights.add(eqn.invars[0].aval.shape[0])
+            elif (table := _kernels.table_of(eqn)) is not None:
+                heights.add(table.shape[0])
     heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
     return Interpreter(rules, frozenset(heights), goal, ledger)
 
@@ -65,15 +73,24 @@ def rewrite(
     merged_out = [False] * len(may_be_sparse)  # a flag that pytrees do not carry
 
     def evaluate(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-        fresh = interpreter.child()
-        values = list(map(_as_form, arguments, inner.invars, merged_in))
-        results = fresh.run(inner, values, constants=constants)
-        outputs = _as_outputs(fresh, results, may_be_sparse)
-        merged_out[:] = [is_sparse(x) and is_merged(x) for x in outputs]
-        return outputs
+        @fuse
+        def run() -> list[Any]:
+            fresh = interpreter.child()
+            values = list(map(_as_form, arguments, inner.invars, merged_in))
+            results = fresh.run(inner, values, constants=constants)
+            outputs, merged_out[:] = _as_outputs(fresh, results, may_be_sparse)
+            return outputs
+
+        return [
+            from_summands(x, var.aval.shape) if isinstance(x, Summands) else x
+            for x, var in zip(run(), inner.outvars, strict=True)
+        ]
+
+    def marked(outputs: list[Any]) -> list[Any]:
+        return [mark_merged(x) if flag else x for x, flag in zip(outputs, merged_out, strict=True)]
 
     if not inlines_custom_rule:
-        return evaluate(constants, arguments)
+        return marked(evaluate(constants, arguments))
 
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
     # rewritten program gets the derivative of the original one.
@@ -87,27 +104,27 @@ def rewrite(
 
     differentiable = jax.custom_jvp(evaluate)
     differentiable.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
-    outputs = differentiable(list(constants), list(arguments))
-    return [mark_merged(x) if merged else x for x, merged in zip(outputs, merged_out, strict=True)]
+    return marked(differentiable(list(constants), list(arguments)))
 
 
 def _as_form(argument: Any, var: Any, merged: bool) -> Value:
     if not is_sparse(argument):
         return argument
-    return Rows(var.aval, (Part(Slots(usable_ids(argument), merged), argument.values),))
+    ids, terms = summands(argument)
+    return Rows(var.aval, (Part(Slots(ids, merged), terms),))
 
 
 def _as_outputs(
     interpreter: Interpreter, results: Sequence[Value], may_be_sparse: Sequence[bool]
-) -> list[Any]:
-    outputs = list(results)
+) -> tuple[list[Any], list[bool]]:
+    """Arrays and `Summands`, and which of those are merged."""
+    outputs, merged = list(results), [False] * len(results)
     for index, (value, allowed) in enumerate(zip(results, may_be_sparse, strict=True)):
         parts = interpreter.parts(value) if allowed else None
         if parts or (parts is not None and interpreter.goal is Goal.SPARSITY):
-            outputs[index] = from_rows(*joined_parts(parts, value.aval), value.aval.shape)
-            if len(parts) == 1 and parts[0].slots.merged:
-                mark_merged(outputs[index])
-    return interpreter.scope.all_whole(outputs, interpreter.site)
+            outputs[index] = summands_of(parts, value.aval)
+            merged[index] = len(parts) == 1 and parts[0].slots.merged
+    return interpreter.scope.all_whole(outputs, interpreter.site), merged
 
 
 def _restricted(dense: jax.Array, pattern: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
+from tensorflow_lite_py._jaxprs import trace
 from tensorflow_lite_py.autodiff._explain import explain_traced
 from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._jaxprs import trace
 from tensorflow_lite_py.autodiff._rewrite import rewrite
 
 Step = TypeVar("Step", bound=Callable[..., Any])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tensorflow_lite_py._arrays import summing_dtype, vary_over
+from tensorflow_lite_py._arrays import vary_over
 from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._forms import (
     Deferred,
@@ -23,21 +23,22 @@ from tensorflow_lite_py.autodiff._forms import (
     Value,
     is_patch,
 )
-from tensorflow_lite_py.sparse._merge import (
+from tensorflow_lite_py.kernels import (
+    Term,
+    add_rows,
+    explicit_sharding,
     group_ids,
+    joined_values,
     merge,
     read_sums,
-    sum_duplicates,
-    sum_into_owners,
-)
-from tensorflow_lite_py.sparse._rows import (
-    add_rows,
-    ordered_after,
+    replicated,
     set_rows,
+    sum_rows,
     take_rows,
+    unsplit,
     zero_padding,
 )
-from tensorflow_lite_py.sparse._sharding import explicit_sharding, unsplit
+from tensorflow_lite_py.sparse._indexed_slices import Summands
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,25 +64,10 @@ class Scope:
         self.ledger = ledger
         self.wholes: ChainMap[Form, jax.Array] = parent.wholes.new_child() if parent else ChainMap()
         self._memo: ChainMap[Any, Any] = parent._memo.new_child() if parent else ChainMap()
-        self._reads: dict[int, list[jax.Array]] = defaultdict(list)
-        # Sums about to be written. Reading one back is cheaper than adding it up a second time.
-        self._due: set[Deferred] = set()
-        self._read_tables: list[Any] = []  # keeps the ids in `_reads` from being reused
 
     def note(self, entry: _ledger.Entry) -> None:
         if self.ledger is not None:
             self.ledger.append(entry)
-
-    def note_read(self, table: Any, result: jax.Array) -> None:
-        self._read_tables.append(table)
-        self._reads[id(table)].append(result)
-
-    def note_nested_reads(self, operands: Sequence[Value], results: Sequence[Value]) -> None:
-        """A loop or a branch has read its operands once any of its results exists."""
-        arrays = (x for x in results if isinstance(x, jax.Array))
-        for result in [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)][:1]:
-            for table in operands:
-                self.note_read(table, result)
 
     def settled(self, value: Value) -> Value:
         """A form that was built whole and has no sparse use is, from then on, just its array."""
@@ -121,7 +107,7 @@ class Scope:
         rows = self.rows(value, selection, site)
         if not isinstance(value, Rows):
             rows = zero_padding(selection.ids, rows, height)
-        return Part(selection.slots, rows)
+        return Part.of(selection.slots, rows)
 
     def whole(self, value: Value, site: Site) -> Any:
         if not isinstance(value, Form):
@@ -132,29 +118,20 @@ class Scope:
         return self.wholes[value]
 
     def all_whole(self, values: Sequence[Value], site: Site) -> list[Any]:
-        """Like `whole`, but old tables are read before they are written."""
-        patches = [value for value in values if is_patch(value) and value not in self.wholes]
-        self._due.update(patch for patch in patches if patch.addend is not None)
-        for patch in patches:
-            self._new_rows(patch, site)
         return [self.whole(value, site) for value in values]
 
     def _compute_rows(self, value: Value, selection: Selection, site: Site) -> jax.Array:
         if isinstance(value, Rows):
             return _sum_parts(value, selection).astype(value.aval.dtype)
         if isinstance(value, Deferred) and (
-            not is_patch(value)
-            or (value not in self._due and selection.covers(value.background.support))
+            not is_patch(value) or selection.covers(value.background.support)
         ):
             operands = [
                 self.rows(operand, selection, site) if by_row else self.whole(operand, value.site)
                 for operand, by_row in zip(value.operands, value.by_row, strict=True)
             ]
             return value.on_rows(len(selection.ids), *operands)
-        table = self.whole(value, site)
-        rows = unsplit(take_rows(table, selection.ids))
-        self.note_read(table, rows)
-        return rows
+        return unsplit(take_rows(self.whole(value, site), selection.ids))
 
     def _compute_whole(self, value: Form, site: Site) -> jax.Array:
         if isinstance(value, Running):
@@ -164,21 +141,17 @@ class Scope:
             if not value.parts:
                 return zeros(value.aval)
             self.note(_ledger.DenseWork(value, site))
-            return densify(value.aval, *joined_parts(value.parts, value.aval))
+            return densify(value.aval, summands_of(value.parts, value.aval))
         if is_patch(value):
             return self._write_patch(value, site)
         if value.aval.shape and not (value.background.uniform or value.background.fills):
             self.note(_ledger.DenseWork(value, site := value.site))
         return value.on_whole(*(self.whole(operand, site) for operand in value.operands))
 
-    def _new_rows(self, patch: Deferred, site: Site) -> tuple[jax.Array, jax.Array]:
-        """The ids of a patch, with the rows to add there or, if it has no addend, to write."""
+    def _write_patch(self, patch: Deferred, site: Site) -> jax.Array:
         source = patch if patch.addend is None else patch.operands[patch.addend]
         selection = self.select(source.background.support, patch.aval.shape[0])
-        return selection.ids, self.rows(source, selection, site)
-
-    def _write_patch(self, patch: Deferred, site: Site) -> jax.Array:
-        ids, rows = self._new_rows(patch, site)
+        ids, rows = selection.ids, self.rows(source, selection, site)
         if patch.addend is None:
             table, write = patch.background.base, set_rows
         else:
@@ -187,7 +160,7 @@ class Scope:
         if len(ids) == 0:
             return table
         self.note(_ledger.Written(table))
-        return write(table, ordered_after(ids, self._reads[id(table)]), rows)
+        return write(table, ids, rows)
 
 
 def zeros(aval: Any, slots: int | None = None) -> jax.Array:
@@ -199,17 +172,28 @@ def zeros(aval: Any, slots: int | None = None) -> jax.Array:
     return vary_over(array, aval.manual_axis_type.varying)
 
 
-def joined_parts(parts: Sequence[Part], aval: Any) -> tuple[jax.Array, jax.Array]:
+def summands_of(parts: Sequence[Part], aval: Any) -> Summands:
     if not parts:
-        return jnp.zeros(0, jnp.int32), zeros(aval, 0)
-    ids, values = [part.slots.ids for part in parts], [part.values for part in parts]
-    return _joined(ids), _joined(values)
+        return Summands(jnp.zeros(0, jnp.int32), (Term(zeros(aval, 0)),))
+    terms = tuple(term for part in parts for term in part.terms)
+    return Summands(_joined([part.slots.ids for part in parts]), terms)
 
 
-def densify(aval: Any, ids: jax.Array, values: jax.Array) -> jax.Array:
-    if summing_dtype(aval.dtype) != aval.dtype:
-        ids, values = merge(ids, values, aval.shape[0])
-    return add_rows(zeros(aval), ids, values)
+def joined_parts(parts: Sequence[Part], aval: Any) -> tuple[jax.Array, jax.Array]:
+    ids, terms = summands_of(parts, aval)
+    return ids, joined_values(terms)
+
+
+def densify(aval: Any, rows: Summands) -> jax.Array:
+    return add_rows(zeros(aval), *merge(*rows, aval.shape[0]))
+
+
+def densify_small(aval: Any, rows: Summands) -> jax.Array:
+    """Every row of a small table can own its id, so there are no duplicates to find."""
+    if explicit_sharding(aval):
+        return densify(aval, rows)
+    sums = sum_rows(*rows, aval.shape[0]).astype(aval.dtype)
+    return vary_over(sums, aval.manual_axis_type.varying)
 
 
 def _joined(arrays: Sequence[jax.Array], empty: Any = None) -> jax.Array:
@@ -222,10 +206,8 @@ def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
         return zeros(value.aval, slots)
     if all(part.slots is selection.slots for part in value.parts):
         return sum((part.values for part in value.parts[1:]), value.parts[0].values)
-    ids, values = joined_parts(value.parts, value.aval)
+    ids, terms = summands_of(value.parts, value.aval)
     if all(part.slots in selection.owners for part in value.parts):
         owners = _joined([selection.owners[part.slots] for part in value.parts])
-        if [part.slots for part in value.parts] == list(selection.owners):
-            return sum_duplicates(ids, values, owners, height)
-        return sum_into_owners(ids, values, owners, slots, height)
-    return read_sums(ids, values, selection.ids, height)
+        return sum_rows(owners, jax.tree.map(replicated, terms), slots)
+    return read_sums(ids, terms, selection.ids, height)

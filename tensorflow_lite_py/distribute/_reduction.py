@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import PyTree, summing_dtype
+from tensorflow_lite_py.kernels import gather_across
 from tensorflow_lite_py.sparse._indexed_slices import (
     IndexedSlices,
     from_rows,
     is_batched,
     is_sparse,
 )
-from tensorflow_lite_py.sparse._rows import gather_across
 
 
 class Reduction(enum.Enum):

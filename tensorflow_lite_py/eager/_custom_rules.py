@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from tensorflow_lite_py.autodiff._jaxprs import Equation, nested_equations, opened
+from tensorflow_lite_py._jaxprs import Equation, nested_equations, opened
 
 CLOSES_OVER = (
     "A custom_jvp or custom_vjp function closes over a Variable or an array that the tape "

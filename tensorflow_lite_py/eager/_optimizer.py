@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py.autodiff._jaxprs import nested_equations
+from tensorflow_lite_py._jaxprs import nested_equations
 from tensorflow_lite_py.eager._frame import current_frame, eagerly
 from tensorflow_lite_py.eager._function import Function
 from tensorflow_lite_py.eager._names import distinct_names, path_name

@@ -10,7 +10,7 @@ import jax
 from jax.extend import core
 
 from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py.autodiff._jaxprs import bind, opened, split_arrays
+from tensorflow_lite_py._jaxprs import bind, opened, split_arrays
 from tensorflow_lite_py.autodiff._row_sparse import row_sparse
 from tensorflow_lite_py.eager._custom_rules import check_jaxpr
 from tensorflow_lite_py.eager._frame import Frame

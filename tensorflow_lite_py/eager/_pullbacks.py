@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad
 
+from tensorflow_lite_py._jaxprs import opened
 from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._jaxprs import opened
 from tensorflow_lite_py.autodiff._rewrite import rewrite
 from tensorflow_lite_py.eager._custom_rules import check_custom_rules
 from tensorflow_lite_py.eager._tracing import StandIn, captured_by, symbolic_zero

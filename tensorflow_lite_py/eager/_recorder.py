@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from tensorflow_lite_py.autodiff._jaxprs import opened
+from tensorflow_lite_py._jaxprs import opened
 from tensorflow_lite_py.eager import _backprop, _pullbacks, _tracing
 from tensorflow_lite_py.eager._backprop import Node, Op
 from tensorflow_lite_py.eager._custom_rules import CLOSES_OVER, check_jaxpr

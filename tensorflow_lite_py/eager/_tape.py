@@ -16,8 +16,7 @@ from tensorflow_lite_py.eager._backprop import Node
 from tensorflow_lite_py.eager._frame import current_frame
 from tensorflow_lite_py.eager._recorder import spare_recorder
 from tensorflow_lite_py.eager._variable import is_differentiable, is_variable
-from tensorflow_lite_py.sparse._indexed_slices import is_sparse, with_values
-from tensorflow_lite_py.sparse._rows import ordered_after
+from tensorflow_lite_py.sparse._indexed_slices import after_reads, is_sparse
 
 Unconnected = Literal["none", "zero"]
 
@@ -130,9 +129,9 @@ class GradientTape:
             for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
                 if gradient is None and unconnected_gradients == "zero":
                     gradients[index] = jnp.zeros_like(jnp.asarray(source))
-                elif is_sparse(gradient) and traced:
+                elif is_sparse(gradient):
                     # The target follows every lookup, so a later in-place update will too.
-                    gradients[index] = with_values(gradient, ordered_after(gradient.values, traced))
+                    gradients[index] = after_reads(gradient, traced)
         return structure.unflatten(self._finish(gradients))
 
     def jacobian(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad
 
-from tensorflow_lite_py.autodiff._jaxprs import opened
+from tensorflow_lite_py._jaxprs import opened
 
 Trace = Any
 under = core.set_current_trace

@@ -8,10 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py._arrays import as_floats, broadcasts_to, concrete, vary_alike, widen
+from tensorflow_lite_py.kernels import read_sums, zero_padding
 from tensorflow_lite_py.ops._operand import Operand
-from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, usable_ids
-from tensorflow_lite_py.sparse._merge import read_sums
-from tensorflow_lite_py.sparse._rows import zero_padding
+from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, summands
 
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -70,7 +69,7 @@ def clip_by_value_gradient(
 
     ids, height = gradient.slices.indices, x.shape[0]
     if is_sparse(x):
-        rows = read_sums(usable_ids(x), x.values, ids, height).astype(x.dtype)
+        rows = read_sums(*summands(x), ids, height).astype(x.dtype)
     else:
         rows = gradient.align(x)
     rows = jnp.broadcast_to(rows, gradient.values.shape)

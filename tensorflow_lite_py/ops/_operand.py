@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tensorflow_lite_py._arrays import PyTree, as_floats
+from tensorflow_lite_py.kernels import take_rows
 from tensorflow_lite_py.sparse._indexed_slices import (
     IndexedSlices,
     is_batched,
@@ -15,7 +16,6 @@ from tensorflow_lite_py.sparse._indexed_slices import (
     merged_wide,
     with_values,
 )
-from tensorflow_lite_py.sparse._rows import take_rows
 
 
 class Operand(NamedTuple):

@@ -17,17 +17,16 @@ from tensorflow_lite_py._arrays import (
     summing_dtype,
     widen,
 )
-from tensorflow_lite_py._tuned import tuned
-from tensorflow_lite_py.sparse import _cpu
+from tensorflow_lite_py.kernels import fuse, per_row, set_rows, take_rows, zero_padding
 from tensorflow_lite_py.sparse._indexed_slices import (
+    Summands,
+    from_merged,
     is_batched,
+    is_merged,
     is_sparse,
-    merged_wide,
-    with_values,
+    merged_rows,
+    summands,
 )
-from tensorflow_lite_py.sparse._rows import add_rows, per_row, take_rows
-
-_FEW_CHUNKS = 8  # XLA spreads whole kernels over the cores, which wins until the caches overflow
 
 
 class SparseAdagradState(NamedTuple):
@@ -86,9 +85,9 @@ def sparse_adagrad(
         if np.ndim(rate) != 0:
             raise ValueError(f"learning_rate must be a scalar, got shape {np.shape(rate)}.")
 
-        def step(path: Any, gradient: Any, accumulator: jax.Array) -> tuple[jax.Array, Any]:
+        def checked(path: Any, gradient: Any, accumulator: jax.Array) -> Any:
             if gradient is None:
-                return accumulator, None
+                return None
             if is_sparse(gradient) and is_batched(gradient):
                 gradient = gradient.to_dense()
             gradient = gradient if is_sparse(gradient) else as_floats(gradient, "Each gradient")
@@ -98,68 +97,67 @@ def sparse_adagrad(
                     f"accumulator has shape {accumulator.shape}. Make the state with this "
                     "optimizer's init, from the parameters being trained."
                 )
-            take = partial(_step, rate=rate, eps=eps, update_slots=update_slots)
-            if not is_sparse(gradient):
-                return take(accumulator, None, gradient)
-            merged = merged_wide(gradient)
-            accumulator, rows = take(accumulator, merged.indices, merged.values)
-            return accumulator, with_values(merged, rows.astype(gradient.dtype))
+            return gradient
 
         structure: Any
         leaves, structure = jax.tree.flatten_with_path(
             updates, is_leaf=lambda leaf: leaf is None or is_sparse(leaf)
         )
         accumulators = structure.flatten_up_to(state.sum_of_squares)
-        steps = [step(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
-        accumulators, updates = (
-            jax.tree.unflatten(structure, [s[i] for s in steps]) for i in (0, 1)
+        results = [checked(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
+        tables = {i: x for i, x in enumerate(results) if is_sparse(x)}
+        for i, gradient in enumerate(results):
+            if not (gradient is None or i in tables):
+                accumulators[i], results[i] = _step(
+                    accumulators[i], gradient, rate, eps, update_slots
+                )
+        stepped = _step_tables(
+            [(accumulators[i], summands(x)) for i, x in tables.items()],
+            tuple(map(is_merged, tables.values())),
+            rate,
+            eps,
+            update_slots,
         )
+        for (i, table), (accumulator, ids, rows) in zip(tables.items(), stepped, strict=True):
+            accumulators[i], results[i] = accumulator, from_merged(ids, rows, table.dense_shape)
+        updates, accumulators = (jax.tree.unflatten(structure, x) for x in (results, accumulators))
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
 
     return optax.GradientTransformation(init_fn, update_fn)
 
 
+@partial(jax.jit, static_argnames=("merged", "update_slots"))
+def _step_tables(
+    tables: list[tuple[jax.Array, Summands]],
+    merged: tuple[bool, ...],
+    rate: ArrayLike,
+    eps: ArrayLike,
+    update_slots: bool,
+) -> list[tuple[jax.Array, jax.Array, jax.Array]]:
+    """For each accumulator and gradient: the new accumulator, and the update's ids and rows."""
+
+    def step(table: tuple[jax.Array, Summands], merged: bool) -> tuple[jax.Array, ...]:
+        accumulator, gradient = table
+        ids, rows = merged_rows(gradient, len(accumulator), merged)
+        sums, rows = _step(take_rows(accumulator, ids), rows, rate, eps, update_slots)
+        rows = zero_padding(ids, rows.astype(gradient.terms[0].rows.dtype), len(accumulator))
+        return set_rows(accumulator, ids, sums) if update_slots else accumulator, ids, rows
+
+    return fuse(lambda: list(map(step, tables, merged)))()
+
+
 @partial(jax.jit, static_argnames="update_slots")
 def _step(
-    accumulator: jax.Array,
-    ids: jax.Array | None,
-    gradient: jax.Array,
-    rate: ArrayLike,
-    eps: ArrayLike,
-    update_slots: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """One step on a whole array, or on the rows at distinct `ids`."""
-    at_once = partial(_step_at_once, update_slots=update_slots)
-    if ids is None or len(ids) <= _FEW_CHUNKS * _cpu.STEP_CHUNK:
-        return at_once(accumulator, ids, gradient, rate, eps)
-
-    def by_chunks(*arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
-        *arrays, rate, eps = arguments
-        return _cpu.by_chunks(partial(at_once, rate=rate, eps=eps), *arrays)
-
-    return tuned(at_once, by_chunks, accumulator, ids, gradient, rate, eps, tables=1)
-
-
-def _step_at_once(
-    accumulator: jax.Array,
-    ids: jax.Array | None,
-    gradient: jax.Array,
-    rate: ArrayLike,
-    eps: ArrayLike,
-    update_slots: bool,
+    sums: jax.Array, gradient: jax.Array, rate: ArrayLike, eps: ArrayLike, update_slots: bool
 ) -> tuple[jax.Array, jax.Array]:
     wide = widen(gradient)
     if update_slots:
         squares = squared_magnitude(wide)
-        if accumulator.ndim < wide.ndim:
+        if sums.ndim < wide.ndim:
             squares = squares.mean(tuple(range(1, wide.ndim)))
-        squares = squares.astype(accumulator.dtype)
-        accumulator = accumulator + squares if ids is None else add_rows(accumulator, ids, squares)
-    # Reading after the write keeps the write in place.
-    sums = accumulator if ids is None else take_rows(accumulator, ids)
-    # On the CPU, XLA's rsqrt is slower than a root and a division.
+        sums += squares.astype(sums.dtype)
     roots = jnp.where(sums > 0, jnp.sqrt(sums + eps), jnp.inf)
-    return accumulator, (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype)
+    return sums, (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype)
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:

@@ -16,9 +16,19 @@ from tensorflow_lite_py._arrays import (
     squared_magnitude,
     summing_dtype,
 )
-from tensorflow_lite_py.sparse import _rows
-from tensorflow_lite_py.sparse._merge import group_ids, sum_duplicates
-from tensorflow_lite_py.sparse._sharding import unsplit
+from tensorflow_lite_py.kernels import (
+    Term,
+    add_rows,
+    check_in_range,
+    group_ids,
+    per_row,
+    saturate_ids,
+    set_rows,
+    sum_rows,
+    take_rows,
+    unsplit,
+    usable,
+)
 
 
 def sparse_apply_adagrad(
@@ -93,7 +103,7 @@ def checked(
             raise ValueError(f"{name} must be a scalar, got shape {np.shape(scalar)}.")
     if epsilon is not None:
         check_not_negative(epsilon, "epsilon")
-    _rows.check_in_range(indices, "indices", var.shape[0])
+    check_in_range(indices, "indices", var.shape[0])
     return grad, ids
 
 
@@ -110,23 +120,22 @@ def apply_rows(
     height, slots = len(var), len(ids)
     if slots == 0:
         return var, accum
-    ids, grad = _rows.saturate_ids(unsplit(ids), height), unsplit(grad)
-    _rows.report_out_of_range(ids, height)
-    ids, order = lax.sort((_rows.pad_out_of_range(ids, height), jnp.arange(slots)), num_keys=1)
+    ids, grad = usable(saturate_ids(unsplit(ids), height), height, padded=False), unsplit(grad)
+    ids, order = lax.sort((ids, jnp.arange(slots)), num_keys=1)
     grad = grad[order].astype(summing_dtype(var.dtype, accum.dtype))
     groups = group_ids(ids, height)
-    old_sums = _rows.take_rows(accum, ids).real.astype(grad.real.dtype)
+    old_sums = take_rows(accum, ids).real.astype(grad.real.dtype)
     roots = jnp.sqrt(old_sums)
     if update_slots:
         roots = jnp.hypot(roots, _running_norms(ids, abs(grad)))
-        added = sum_duplicates(ids, squared_magnitude(grad), groups.owners, height)
+        added = sum_rows(groups.owners, [Term(squared_magnitude(grad))], slots)
         # At inf the row would never move again.
         new_sums = jnp.minimum(old_sums + added, jnp.finfo(accum.dtype).max.astype(added.dtype))
-        accum = _rows.set_rows(accum, groups.ids, new_sums)
+        accum = set_rows(accum, groups.ids, new_sums)
     divisors = roots if epsilon is None else roots + epsilon
     steps = jnp.where(divisors == 0, 0, grad / jnp.where(divisors == 0, 1, divisors))
-    steps = sum_duplicates(ids, -steps * lr, groups.owners, height)
-    return _rows.add_rows(var, groups.ids, steps), accum
+    steps = sum_rows(groups.owners, [Term(-steps * lr)], slots)
+    return add_rows(var, groups.ids, steps), accum
 
 
 def _running_norms(sorted_ids: jax.Array, magnitudes: jax.Array) -> jax.Array:
@@ -140,7 +149,7 @@ def _running_norms(sorted_ids: jax.Array, magnitudes: jax.Array) -> jax.Array:
 
     def absorb(norms: jax.Array, distance: jax.Array) -> tuple[jax.Array, None]:
         earlier = jnp.maximum(slots - distance, 0)
-        same = _rows.per_row((slots >= distance) & (sorted_ids[earlier] == sorted_ids), norms)
+        same = per_row((slots >= distance) & (sorted_ids[earlier] == sorted_ids), norms)
         return lax.cond(
             same.any(),
             lambda: jnp.where(same, jnp.hypot(norms, norms[earlier]), norms),

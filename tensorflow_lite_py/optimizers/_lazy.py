@@ -8,9 +8,16 @@ import numpy as np
 import optax
 
 from tensorflow_lite_py._arrays import PyTree
+from tensorflow_lite_py.kernels import fuse, set_rows, take_rows, zero_padding
 from tensorflow_lite_py.optimizers._sparse import as_transform
-from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, with_values
-from tensorflow_lite_py.sparse._rows import set_rows, take_rows, zero_padding
+from tensorflow_lite_py.sparse._indexed_slices import (
+    from_merged,
+    is_batched,
+    is_merged,
+    is_sparse,
+    merged_rows,
+    summands,
+)
 
 # They hold gradients back for a later step, whose rows will be other ones.
 _ACCUMULATING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
@@ -36,40 +43,47 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     ) -> tuple[PyTree, PyTree]:
         structure: Any
         gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
-        tables = {i: x.coalesce() for i, x in enumerate(gradients) if is_sparse(x)}
+        tables = {i: x for i, x in enumerate(gradients) if is_sparse(x)}
         if not tables:
             return inner.update(updates, state, params, **extra_args)
         if any(map(is_batched, tables.values())):
             raise ValueError("This IndexedSlices has batch axes. Call update under the same vmap.")
-        ids = {i: table.indices for i, table in tables.items()}
-
-        def touched(array: Any, table: int | None) -> Any:
-            if table not in ids:
-                return array
-            return zero_padding(ids[table], take_rows(array, ids[table]), len(array))
-
         weights = None if params is None else structure.flatten_up_to(params)
         slots, state_structure = jax.tree.flatten(state)
         owners = _state_owners(inner.init, structure, weights or gradients, list(tables), state)
-        results, new_state = inner.update(
-            jax.tree.unflatten(
-                structure, [tables[i].values if i in tables else x for i, x in enumerate(gradients)]
-            ),
-            jax.tree.unflatten(state_structure, map(touched, slots, owners)),
-            weights
-            and jax.tree.unflatten(structure, [touched(x, i) for i, x in enumerate(weights)]),
-            **extra_args,
-        )
-        new_slots = [
-            new if table is None else set_rows(old, ids[table], new)
-            for old, new, table in zip(slots, jax.tree.leaves(new_state), owners, strict=True)
-        ]
-        results = structure.flatten_up_to(results)
+
+        @fuse
+        def on_touched_rows() -> tuple[dict[int, jax.Array], list[Any], PyTree]:
+            ids, rows = {}, list(gradients)
+            for i, table in tables.items():
+                ids[i], sums = merged_rows(summands(table), table.shape[0], is_merged(table))
+                rows[i] = sums.astype(table.dtype)
+
+            def touched(array: Any, table: int | None) -> Any:
+                if table not in ids:
+                    return array
+                return zero_padding(ids[table], take_rows(array, ids[table]), len(array))
+
+            results, new_state = inner.update(
+                jax.tree.unflatten(structure, rows),
+                jax.tree.unflatten(state_structure, map(touched, slots, owners)),
+                weights
+                and jax.tree.unflatten(structure, [touched(x, i) for i, x in enumerate(weights)]),
+                **extra_args,
+            )
+            new_slots = [
+                new if table is None else set_rows(old, ids[table], new)
+                for old, new, table in zip(slots, jax.tree.leaves(new_state), owners, strict=True)
+            ]
+            results = structure.flatten_up_to(results)
+            for i, table in tables.items():
+                results[i] = zero_padding(ids[i], results[i], table.shape[0])
+            return ids, results, jax.tree.unflatten(jax.tree.structure(new_state), new_slots)
+
+        ids, results, new_state = on_touched_rows()
         for i, table in tables.items():
-            results[i] = with_values(table, zero_padding(ids[i], results[i], table.dense_shape[0]))
-        return jax.tree.unflatten(structure, results), jax.tree.unflatten(
-            jax.tree.structure(new_state), new_slots
-        )
+            results[i] = from_merged(ids[i], results[i], table.dense_shape)
+        return jax.tree.unflatten(structure, results), new_state
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 

@@ -6,8 +6,8 @@ import jax
 import optax
 
 from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py._jaxprs import trace
 from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._jaxprs import trace
 from tensorflow_lite_py.autodiff._rewrite import rewrite
 from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse
 

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from tensorflow_lite_py._arrays import as_ids, is_array, summing_dtype
-from tensorflow_lite_py.sparse import _rows
-from tensorflow_lite_py.sparse._merge import merge
+from tensorflow_lite_py._arrays import as_ids, is_array, widen
+from tensorflow_lite_py.kernels import (
+    MAX_HEIGHT,
+    Term,
+    add_rows,
+    check_in_range,
+    fuse,
+    joined_values,
+    merge,
+    ordered_after,
+    unsplit,
+    usable,
+)
 from tensorflow_lite_py.sparse._sealed import REMEDY, is_sealed, seal, unseal
-from tensorflow_lite_py.sparse._sharding import unsplit
+
+
+class Summands(NamedTuple):
+    """An `IndexedSlices` as the kernels take it: usable ids, and values that need not be joined."""
+
+    ids: jax.Array
+    terms: tuple[Term, ...]
 
 
 class _NamesTheRemedy(type):
@@ -38,14 +55,14 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
     [0.0, 7.0, 0.0]
     """
 
-    __slots__ = ("_dense_shape", "_known_merged", "_sealed", "_values")
+    __slots__ = ("_dense_shape", "_known_merged", "_sealed", "_summands", "_values")
     __array_ufunc__ = None  # so that `numpy_array + slices` reaches __radd__
 
     def __init__(self, values: ArrayLike, indices: ArrayLike, dense_shape: Sequence[int]) -> None:
         shape = tuple(operator.index(size) for size in dense_shape)
-        if not shape or min(shape) < 0 or not 0 < shape[0] <= _rows.MAX_HEIGHT:
+        if not shape or min(shape) < 0 or not 0 < shape[0] <= MAX_HEIGHT:
             raise ValueError(
-                f"dense_shape must start with a row count from 1 to {_rows.MAX_HEIGHT} "
+                f"dense_shape must start with a row count from 1 to {MAX_HEIGHT} "
                 f"and hold no negative size, got {shape}."
             )
         ids, rows = unsplit(as_ids(indices, "indices")), unsplit(jnp.asarray(values))
@@ -58,9 +75,10 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             raise ValueError(
                 f"values must have one row for each index: shape {expected}, got {rows.shape}."
             )
-        _rows.check_in_range(indices, "indices", shape[0], padding_id=shape[0])
+        check_in_range(indices, "indices", shape[0], padding_id=shape[0])
         self._values, self._sealed, self._dense_shape = rows, seal(ids, shape[0]), shape
         self._known_merged = False
+        self._summands: Summands | None = None
 
     @property
     def values(self) -> jax.Array:
@@ -87,14 +105,17 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         return self.values.dtype
 
     def to_dense(self) -> jax.Array:
-        return _to_dense(self)
+        return _to_dense(summands(self), self.shape, self._known_merged)
 
     def coalesce(self) -> IndexedSlices:
         """The same array with each index once, in the slot where it first stood.
 
         Shapes stay static: spare slots hold the index `dense_shape[0]` and zeros.
         """
-        return self if self._known_merged else mark_merged(_coalesce(self))
+        if self._known_merged:
+            return self
+        merged = merged_wide(self)
+        return with_values(merged, merged.values.astype(self.dtype))
 
     def astype(self, dtype: DTypeLike) -> IndexedSlices:
         if self.dtype == dtype:
@@ -113,7 +134,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             return self
         if np.shape(other) != self.shape:
             return other + self.to_dense()
-        return _add_to_dense(other, self, self._known_merged)
+        return _add_to_dense(other, summands(self), self._known_merged)
 
     __radd__ = __add__
 
@@ -126,15 +147,15 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         return -self + other
 
     def __neg__(self) -> IndexedSlices:
-        return with_values(self, -self.values)
+        return _scaled(self, jnp.negative)
 
     def __mul__(self, scalar: ArrayLike) -> IndexedSlices:
-        return with_values(self, self.values * _as_scalar(scalar))
+        return _scaled(self, lambda rows: rows * _as_scalar(scalar))
 
     __rmul__ = __mul__
 
     def __truediv__(self, scalar: ArrayLike) -> IndexedSlices:
-        return with_values(self, self.values / _as_scalar(scalar))
+        return _scaled(self, lambda rows: rows / _as_scalar(scalar))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"An IndexedSlices does not become dense by itself: {REMEDY}.")
@@ -163,7 +184,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         slices._values, slices._sealed = leaves
         slices._dense_shape = dense_shape
         # Not part of the tree's structure, which `cond` and `scan` need to be stable.
-        slices._known_merged = False
+        slices._known_merged, slices._summands = False, None
         if isinstance(slices._sealed, jax.Array) and not is_sealed(slices._sealed):
             raise TypeError(f"A function was mapped over an IndexedSlices' indices: {REMEDY}.")
         return slices
@@ -198,6 +219,8 @@ def from_rows(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -
 def with_values(slices: IndexedSlices, values: jax.Array) -> IndexedSlices:
     result = IndexedSlices.tree_unflatten(slices.dense_shape, (values, slices._sealed))
     result._known_merged = slices._known_merged
+    if slices._summands is not None:
+        result._summands = Summands(slices._summands.ids, (Term(values),))
     return result
 
 
@@ -211,50 +234,84 @@ def is_merged(slices: IndexedSlices) -> bool:
     return slices._known_merged
 
 
-def usable_ids(slices: IndexedSlices) -> jax.Array:
-    """The indices, with any that are out of range turned into padding."""
-    ids, height = slices.indices, slices.dense_shape[0]
-    _rows.report_out_of_range(ids, height + 1)
-    return _rows.pad_out_of_range(ids, height)
+def from_summands(parts: Summands, dense_shape: tuple[int, ...]) -> IndexedSlices:
+    """While tracing, it remembers its parts, so the joined values are built only if one is read."""
+    values = joined_values(parts.terms)
+    slices = from_rows(parts.ids, values, dense_shape)
+    if isinstance(values, jax.core.Tracer):
+        slices._summands = parts
+    return slices
+
+
+def summands(slices: IndexedSlices) -> Summands:
+    """Any indices that are out of range have become padding."""
+    if slices._summands is not None:
+        return slices._summands
+    return Summands(usable(slices.indices, slices.dense_shape[0]), (Term(slices.values),))
+
+
+def after_reads(slices: IndexedSlices, reads: Sequence[jax.Array]) -> IndexedSlices:
+    """The same array. A table that it is added to is not written before `reads` are computed."""
+    if not reads:
+        return slices
+    ids, terms = summands(slices)
+    result = from_summands(Summands(ordered_after(ids, reads), terms), slices.dense_shape)
+    result._known_merged = slices._known_merged
+    return result
+
+
+def merged_rows(parts: Summands, height: int, merged: bool) -> tuple[jax.Array, jax.Array]:
+    """Distinct ids, and their sums in at least float32."""
+    if merged:
+        return parts.ids, widen(joined_values(parts.terms))
+    return merge(*parts, height)
+
+
+def from_merged(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:
+    slices = mark_merged(from_rows(ids, values, dense_shape))
+    if isinstance(ids, jax.core.Tracer):
+        slices._summands = Summands(ids, (Term(values),))
+    return slices
 
 
 def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     """`coalesce()`, with the sums left in at least float32."""
     if slices._known_merged:
-        return with_values(slices, slices.values.astype(summing_dtype(slices.dtype)))
-    return mark_merged(_merged_wide(slices))
+        return with_values(slices, widen(slices.values))
+    return from_merged(*_merge(summands(slices), slices.dense_shape[0]), slices.dense_shape)
 
 
-def _over_batch(function: Callable[..., Any], slices: IndexedSlices) -> Callable[..., Any]:
-    for _ in slices.shape[: -len(slices.dense_shape)]:
+def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:
+    result = with_values(slices, scale(slices.values))
+    if (parts := slices._summands) is not None and result.dtype == slices.dtype:
+        terms = tuple(dataclasses.replace(term, rows=scale(term.rows)) for term in parts.terms)
+        result._summands = parts._replace(terms=terms)
+    return result
+
+
+def _over_batch(function: Callable[..., Any], ids: jax.Array) -> Callable[..., Any]:
+    for _ in ids.shape[:-1]:
         function = jax.vmap(function)
     return function
 
 
-@jax.jit
-def _merged_wide(slices: IndexedSlices) -> IndexedSlices:
-    merge_one = partial(merge, height=slices.dense_shape[0])
-    ids, sums = _over_batch(merge_one, slices)(usable_ids(slices), slices.values)
-    return from_rows(ids, sums, slices.dense_shape)
+@partial(jax.jit, static_argnames="height")
+def _merge(parts: Summands, height: int) -> tuple[jax.Array, jax.Array]:
+    return _over_batch(partial(merge, height=height), parts.ids)(*parts)
 
 
-@jax.jit
-def _coalesce(slices: IndexedSlices) -> IndexedSlices:
-    merged = _merged_wide(slices)
-    return with_values(merged, merged.values.astype(slices.dtype))
-
-
-@jax.jit
-def _to_dense(slices: IndexedSlices) -> jax.Array:
-    return _add_to_dense(jnp.zeros(slices.shape, slices.dtype), slices, False)
+@partial(jax.jit, static_argnames=("shape", "merged"))
+def _to_dense(parts: Summands, shape: tuple[int, ...], merged: bool) -> jax.Array:
+    return _add_to_dense(jnp.zeros(shape, parts.terms[0].rows.dtype), parts, merged)
 
 
 @partial(jax.jit, static_argnames="merged")
-def _add_to_dense(dense: jax.Array, slices: IndexedSlices, merged: bool) -> jax.Array:
-    dense = dense.astype(jnp.result_type(dense, slices.values))
-    if not merged and summing_dtype(dense.dtype) != dense.dtype:
-        slices = _merged_wide(slices)
-    return _over_batch(_rows.add_rows, slices)(dense, usable_ids(slices), slices.values)
+def _add_to_dense(dense: jax.Array, parts: Summands, merged: bool) -> jax.Array:
+    def add(dense: jax.Array, parts: Summands) -> jax.Array:
+        return add_rows(dense, *merged_rows(parts, len(dense), merged))
+
+    dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
+    return fuse(_over_batch(add, parts.ids))(dense, parts)
 
 
 @jax.jit

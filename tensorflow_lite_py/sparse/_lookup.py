@@ -10,10 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import as_floats, as_ids, check_not_negative, concrete, widen
+from tensorflow_lite_py._arrays import (
+    as_floats,
+    as_ids,
+    check_not_negative,
+    concrete,
+    summing_dtype,
+)
 from tensorflow_lite_py._norms import shrink_to_norm
-from tensorflow_lite_py.sparse import _cpu, _rows
-from tensorflow_lite_py.sparse._sharding import lookup_sharding, unsplit
+from tensorflow_lite_py.kernels import (
+    MAX_HEIGHT,
+    check_in_range,
+    is_padding,
+    look_up,
+    lookup_ids,
+    per_row,
+    sum_bags,
+    unsplit,
+)
 
 Combiner = Literal["sum", "mean", "sqrtn"]
 
@@ -101,17 +115,15 @@ def _checked(
     table: ArrayLike, ids: ArrayLike, padding_id: int | None
 ) -> tuple[jax.Array, jax.Array, int | None]:
     table = jnp.asarray(table)
-    if table.ndim == 0 or not 0 < len(table) <= _rows.MAX_HEIGHT:
-        raise ValueError(
-            f"table must have from 1 to {_rows.MAX_HEIGHT} rows, got shape {table.shape}."
-        )
+    if table.ndim == 0 or not 0 < len(table) <= MAX_HEIGHT:
+        raise ValueError(f"table must have from 1 to {MAX_HEIGHT} rows, got shape {table.shape}.")
     if padding_id is not None:
         try:
             padding_id = operator.index(padding_id)
         except TypeError:
             raise TypeError(f"padding_id must be a static integer, got {padding_id!r}.") from None
     checked_ids = as_ids(ids, "ids")
-    _rows.check_in_range(ids, "ids", len(table), padding_id)
+    check_in_range(ids, "ids", len(table), padding_id)
     return table, checked_ids, padding_id
 
 
@@ -129,67 +141,26 @@ def _checked_segments(
             raise ValueError("segment_ids is traced, so pass num_segments: shapes must be static.")
         num_segments = int(host.max()) + 1 if host.size else 0
     check_not_negative(num_segments, "num_segments")
-    _rows.check_in_range(segment_ids, "segment_ids", num_segments)
+    check_in_range(segment_ids, "segment_ids", num_segments)
     return segments, operator.index(num_segments)
 
 
-def _is_padding(ids: jax.Array, padding_id: int) -> jax.Array:
-    limits = jnp.iinfo(ids.dtype)
-    if not limits.min <= padding_id <= limits.max:
-        return jnp.zeros_like(ids, bool)
-    return ids == jnp.array(padding_id, ids.dtype)
-
-
-def _read(table: jax.Array, ids: jax.Array, fill_value: Any = None) -> jax.Array:
-    return table.at[ids].get(
-        mode="fill",
-        fill_value=fill_value,
-        wrap_negative_indices=False,
-        out_sharding=lookup_sharding(table, ids),
-    )
-
-
-@jax.custom_jvp
-def _read_unpadded(table: jax.Array, ids: jax.Array, padding: jax.Array) -> jax.Array:
-    rows = _read(table, jnp.where(padding, 0, ids))  # in range, or checkify would report padding
-    return jnp.where(_rows.per_row(padding, rows), jnp.zeros((), rows.dtype), rows)
-
-
-@_read_unpadded.defjvp
-def _read_unpadded_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # Out of range here, so that padding is not a touched row: lazy optimizers would step on it.
-    table, ids, padding = primals
-    return _read_unpadded(*primals), _read(tangents[0], jnp.where(padding, len(table), ids), 0)
-
-
-@jax.custom_jvp
-def _faster_in_training(rows: jax.Array, ids: jax.Array) -> jax.Array:
-    """Only there, because `vectorised` flushes subnormals, as any arithmetic on the rows would."""
-    return rows
-
-
-_faster_in_training.defjvp(lambda primals, tangents: (_cpu.vectorised(*primals), tangents[0]))
-
-
-@partial(jax.jit, static_argnames="padding_id")
+# These two are inlined, so that a kernel's lowering sees where its table comes from.
+@partial(jax.jit, static_argnames="padding_id", inline=True)
 def _lookup(
     table: jax.Array, ids: jax.Array, padding_id: int | None, max_norm: ArrayLike | None
 ) -> jax.Array:
-    narrow_ids = _rows.saturate_ids(ids, len(table))
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
-        rows = _read_unpadded(table, jnp.zeros(1, jnp.int32), jnp.ones(1, bool))
+        rows = look_up(table, jnp.full(1, len(table), jnp.int32))
         rows = rows[:0].reshape(*ids.shape, *table.shape[1:])
-    elif padding_id is None:
-        rows = _read(table, narrow_ids)
     else:
-        rows = _read_unpadded(table, narrow_ids, _is_padding(ids, padding_id))
-    rows = _faster_in_training(rows, narrow_ids)
+        rows = look_up(table, lookup_ids(ids, len(table), padding_id))
     if max_norm is None:
         return rows
     return shrink_to_norm(rows, max_norm, tuple(range(ids.ndim, rows.ndim)))
 
 
-@partial(jax.jit, static_argnames=("combiner", "padding_id", "num_segments"))
+@partial(jax.jit, static_argnames=("combiner", "padding_id", "num_segments"), inline=True)
 def _bag(
     table: jax.Array,
     ids: jax.Array,
@@ -199,18 +170,23 @@ def _bag(
     padding_id: int | None,
     num_segments: int | None,
 ) -> jax.Array:
-    def sum_bags(x: jax.Array) -> jax.Array:
+    def by_bag(x: jax.Array) -> jax.Array:
         if segment_ids is None:
             return x.sum(axis=ids.ndim - 1)
         return jax.ops.segment_sum(unsplit(x), unsplit(segment_ids), num_segments)
 
-    rows = widen(_lookup(table, ids, padding_id, None))
-    shares = jnp.ones_like(ids, rows.dtype) if weights is None else weights.astype(rows.dtype)
+    dtype = summing_dtype(table.dtype)
+    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
     if padding_id is not None:
-        shares = jnp.where(_is_padding(ids, padding_id), 0, shares)
-    sums = sum_bags(rows if weights is None else rows * _rows.per_row(shares, rows))
+        shares = jnp.where(is_padding(ids, padding_id), 0, shares)
+    if segment_ids is None and ids.size != 0:
+        row_ids = lookup_ids(ids, len(table), padding_id)
+        sums = sum_bags(table, row_ids, None if weights is None else shares)
+    else:
+        rows = _lookup(table, ids, padding_id, None).astype(dtype)
+        sums = by_bag(rows if weights is None else rows * per_row(shares, rows))
     if combiner != "sum":
-        totals = _rows.per_row(sum_bags(shares if combiner == "mean" else shares * shares), sums)
+        totals = per_row(by_bag(shares if combiner == "mean" else shares * shares), sums)
         divisors = jnp.where(totals == 0, 1, totals)
         divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
         sums = sums * jnp.where(totals == 0, 0, 1 / divisors)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
-from tensorflow_lite_py.sparse._rows import saturate_ids
+from tensorflow_lite_py.kernels import saturate_ids
 
 REMEDY = "wrap stock optax transforms in tfl.optimizers.sparse(...), or call .to_dense()"
 

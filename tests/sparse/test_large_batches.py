@@ -1,6 +1,4 @@
-"""Sizes at which the CPU switches to loops that work in place."""
-
-import re
+"""Batches large enough to be split into blocks, and over threads."""
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +20,12 @@ from tests.support import (
     temporaries,
 )
 
-HEIGHT, SLOTS = 100_000, 9500  # no whole number of chunks
+HEIGHT, SLOTS = 100_000, 9500  # no whole number of blocks
 
 
-@pytest.fixture(params=["tuned", "plain"])
+@pytest.fixture(params=["compiled", "plain"])
 def either_form(request):
-    """With jit off, the CPU runs the code that accelerators get."""
+    """With jit off, every kernel runs its plain form."""
     with jax.disable_jit(request.param == "plain"):
         yield
 
@@ -181,15 +179,3 @@ def test_narrow_accumulators_stay_in_place(dtype):
     state = tfl.optimizers.SparseAdagradState(0, struct(10**6, 32, dtype=dtype))
     arguments = state, struct(SLOTS, 32), struct(SLOTS, dtype=jnp.int32)
     assert temporaries(step, *arguments, donate=0) < 8 * MIB
-
-
-@needs_cpu
-def test_the_loops_over_single_ids_become_kernels_that_copy_no_vector():
-    def coalesce(values, ids):
-        return tfl.IndexedSlices(values, ids, (HEIGHT, 4)).coalesce()
-
-    program = jax.jit(coalesce).lower(struct(SLOTS, 4), struct(SLOTS, dtype=jnp.int32)).compile()
-    loops, _, entry = program.as_text().partition("\nENTRY")
-    assert entry.count("xla_cpu_small_call") >= 2
-    assert entry.count(" while(") <= 1  # the one over chunks
-    assert not re.findall(r"\[\d\d+[^ ]* copy\(", loops)

@@ -7,12 +7,19 @@ name its result's sharding.
 from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+
+from tensorflow_lite_py._arrays import vary_over
 
 
 def explicit_sharding(aval: Any) -> NamedSharding | None:
     """The sharding in an array's type, if it is split over any explicit axis."""
     return aval.sharding if any(aval.sharding.spec) else None
+
+
+def sharding_of(array: jax.Array) -> NamedSharding | None:
+    return explicit_sharding(jax.typeof(array))
 
 
 def lookup_sharding(table: jax.Array, ids: jax.Array) -> NamedSharding | None:
@@ -26,7 +33,7 @@ def lookup_sharding(table: jax.Array, ids: jax.Array) -> NamedSharding | None:
 
 def unsplit(x: jax.Array) -> jax.Array:
     """`x`, whole on every device of its explicit mesh."""
-    split = explicit_sharding(jax.typeof(x))
+    split = sharding_of(x)
     return x if split is None else on_mesh(x, split.mesh)
 
 
@@ -39,4 +46,14 @@ def replicated(x: jax.Array) -> jax.Array:
     mesh = jax.typeof(x).sharding.mesh
     if mesh.empty or not mesh.are_all_axes_auto:
         return unsplit(x)
-    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
+
+
+def gather_across(ids: jax.Array, rows: jax.Array, axis_name: Any) -> tuple[jax.Array, jax.Array]:
+    """Every replica's ids and rows, end to end, on every replica."""
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    by_shard_map = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)  # or by vmap
+    if not by_shard_map:
+        return lax.all_gather((ids, rows), axis_name, tiled=True)
+    parts = tuple(vary_over(x, frozenset(names)) for x in (ids, rows))
+    return lax.all_gather(parts, axis_name, tiled=True, to="invarying")

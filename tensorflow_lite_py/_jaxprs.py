@@ -1,9 +1,11 @@
 """Tracing to a jaxpr and walking one, the same way on every supported JAX."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 
 from tensorflow_lite_py._arrays import PyTree, is_array
@@ -13,6 +15,10 @@ Equation = Any
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
 
 
 def nested_equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Equation]:
@@ -25,21 +31,31 @@ def nested_equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Equat
                 yield from nested_equations(inner, seen)
 
 
-def looks_up(eqn: Equation) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in nested_equations(jaxpr))
-    return any(e.primitive.name in ("gather", "dynamic_slice") for e in (eqn, *inner))
+def must_run(eqn: Equation) -> bool:
+    """Whether it matters though no result is used: by an effect, or as a check for `checkify`."""
+    return bool(eqn.effects) or (eqn.primitive is lax.gather_p and eqn.invars[0].aval.size == 0)
+
+
+def dependent_outputs(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs are computed from the marked inputs."""
+    jaxpr = opened(jaxpr)[0]
+    dependent = set(map(id, compress(jaxpr.invars, inputs)))
+    for eqn in jaxpr.eqns:
+        if any(id(var) in dependent for var in eqn.invars):
+            dependent.update(map(id, eqn.outvars))
+    return [id(var) in dependent for var in jaxpr.outvars]
 
 
 def live_equations(
-    jaxpr: Any, wanted: Sequence[bool], keep_lookups: bool
+    jaxpr: Any, wanted: Sequence[bool], keep: Callable[[Equation], bool]
 ) -> list[tuple[Equation, list[bool], set[Any]]]:
     """The equations that matter, each with the outputs that do and the variables that it ends."""
-    outputs = [var for var, keep in zip(jaxpr.outvars, wanted, strict=True) if keep]
+    outputs = [var for var, want in zip(jaxpr.outvars, wanted, strict=True) if want]
     live = {var for var in outputs if isinstance(var, core.Var)}
     kept = []
     for eqn in reversed(jaxpr.eqns):
         used = [var in live for var in eqn.outvars]
-        if any(used) or eqn.effects or (keep_lookups and looks_up(eqn)):
+        if any(used) or must_run(eqn) or keep(eqn):
             ending = {var for var in eqn.invars if isinstance(var, core.Var)} - live
             live |= ending
             kept.append((eqn, used, ending))

@@ -1,0 +1,69 @@
+"""A launch: independent jobs that the CPU runs in one call, and other platforms one by one.
+
+A job is a jaxpr of row kernels and the arithmetic between them. The launch's operands are each
+job's in turn, and so are its results.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from tensorflow_lite_py._jaxprs import Equation, bind, dependent_outputs, is_literal
+from tensorflow_lite_py.kernels._primitive import Kernel
+from tensorflow_lite_py.kernels._rows import WRITES, take_rows_p
+from tensorflow_lite_py.kernels._xla import ordered_after
+
+Jobs = Sequence[core.ClosedJaxpr]
+Item = TypeVar("Item")
+
+
+def with_operands(jobs: Jobs, operands: Sequence[Item]) -> Iterator[tuple[Any, list[Item]]]:
+    supply = iter(operands)
+    return ((job, list(islice(supply, len(job.in_avals)))) for job in jobs)
+
+
+def _one_by_one(*arrays: jax.Array, jobs: Jobs) -> list[jax.Array]:
+    return [x for job, own in with_operands(jobs, arrays) for x in _reads_first(job.jaxpr, own)]
+
+
+def _reads_first(job: Any, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Runs the job's equations, with each write made to wait for the reads of its table."""
+    arrays, reads = dict(zip(job.invars, operands, strict=True)), defaultdict(list)
+    for eqn in job.eqns:
+        inputs = [atom.val if is_literal(atom) else arrays[atom] for atom in eqn.invars]
+        if eqn.primitive in WRITES:
+            inputs[1] = ordered_after(inputs[1], reads[eqn.invars[0]])
+        outputs = bind(eqn, *inputs)
+        if eqn.primitive is take_rows_p:
+            reads[eqn.invars[0]] += outputs
+        arrays.update(zip(eqn.outvars, outputs, strict=True))
+    return [arrays[var] for var in job.outvars]
+
+
+class _Launch(Kernel):
+    def reached(self, inputs: Sequence[bool], **params: Any) -> list[bool]:
+        pairs = with_operands(params["jobs"], inputs)
+        return [flag for job, own in pairs for flag in dependent_outputs(job, own)]
+
+
+def _without_dead_code(used: list[bool], eqn: Equation) -> tuple[list[bool], Equation | None]:
+    """A write whose result nobody wants would still copy its table."""
+    supply, jobs, needed = iter(used), [], []
+    for job in eqn.params["jobs"]:
+        wanted = list(islice(supply, len(job.out_avals)))
+        live, inputs = partial_eval.dce_jaxpr(job.jaxpr, wanted)
+        jobs += [core.ClosedJaxpr(live, ())] if any(wanted) else []
+        needed += inputs
+    invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))
+    smaller = eqn.replace(invars=invars, outvars=outvars, params={"jobs": tuple(jobs)})
+    return needed, smaller if jobs else None
+
+
+launch_p = _Launch("launch", _one_by_one)
+launch_p.def_abstract_eval(lambda *_, jobs: [aval for job in jobs for aval in job.out_avals])
+partial_eval.dce_rules[launch_p] = _without_dead_code

@@ -1,0 +1,126 @@
+"""Picks each kernel's form, when a program is lowered."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from tensorflow_lite_py.kernels import _jobs, _xla
+from tensorflow_lite_py.kernels._launch import launch_p, with_operands
+from tensorflow_lite_py.kernels._library import load_library
+from tensorflow_lite_py.kernels._lookups import look_up_p, spread_bags_p, sum_bags_p
+from tensorflow_lite_py.kernels._merge import group_ids_p, sum_rows_p
+from tensorflow_lite_py.kernels._primitive import Form, Kernel, settings_for, trace_form
+from tensorflow_lite_py.kernels._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
+from tensorflow_lite_py.kernels._squares import sum_squares_p
+
+_SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)  # on the CPU, in place
+_MAKE_WHOLE_ARRAYS = [f"stablehlo.{op}" for op in ("constant", "custom_call", "scatter", "while")]
+
+
+class Target(NamedTuple):
+    cpu: bool
+    split: bool  # XLA is to partition the program over devices
+
+
+def describe() -> str:
+    """The form in which the kernels run on the default device, and why."""
+    if (platform := jax.default_backend()) != "cpu":
+        return f"plain JAX, because the device is a {platform.upper()}"
+    return load_library().description
+
+
+def writes_whole_table(dtype: Any) -> bool:
+    """Whether writing a row on the default device costs a pass over a table of this dtype."""
+    on_plain_cpu = jax.default_backend() == "cpu" and load_library().target is None
+    return on_plain_cpu and dtype == jnp.bfloat16 and not _SCATTERS_BFLOAT16
+
+
+def _is_in_memory(table: ir.Value) -> bool:
+    """Whether XLA is sure to hold this array whole.
+
+    If not, it may be a cast or a scaled table. XLA computes those at just the rows that its own
+    gather reads, but would build them whole for the library.
+    """
+    source = table.owner
+    if isinstance(source, ir.Block):
+        if source.owner.operation.name == "sdy.manual_computation":  # shard_map
+            return _is_in_memory(source.owner.operands[ir.BlockArgument(table).arg_number])
+        # An inner function's argument could be anything.
+        return "sym_name" in source.owner.attributes and source.owner.sym_name.value == "main"
+    if source.operation.name in ("stablehlo.reshape", "sdy.sharding_constraint"):
+        return _is_in_memory(source.operands[0])
+    return source.operation.name in _MAKE_WHOLE_ARRAYS
+
+
+def _suits_library(job: Any, operands: Sequence[ir.Value]) -> bool:
+    eqn = job.eqns[-1]
+    if eqn.primitive not in (look_up_p, take_rows_p, sum_bags_p):
+        return True
+    table, ids = eqn.invars[:2]
+    is_small = table.aval.shape[0] <= ids.aval.size
+    return is_small or _is_in_memory(operands[job.jaxpr.invars.index(table)])
+
+
+def _native_form(
+    kernel: Kernel, avals: Any, operands: Any, params: Any, library: str
+) -> Form | None:
+    if kernel is launch_p:
+        jobs = params["jobs"]
+    else:
+        jobs = [trace_form(kernel.bind, avals, params)]
+        # XLA fuses a lone mask into its neighbours.
+        if kernel is zero_padding_p or not _jobs.is_native(jobs[0].eqns[0]):
+            return None
+    suited = [_suits_library(job, own) for job, own in with_operands(jobs, operands)]
+    if not any(suited):
+        return None
+    return lambda *arrays, **_: _jobs.run(library, jobs, suited, arrays)
+
+
+def _xla_form(kernel: Kernel, avals: Any, target: Target) -> Form:
+    if kernel in (take_rows_p, look_up_p):
+        return _xla.with_two_slots(kernel.plain)
+    if kernel in (set_rows_p, add_rows_p):
+        as_bits = target.cpu and avals[0].dtype == jnp.bfloat16 and not _SCATTERS_BFLOAT16
+        write: Form = _xla.set_as_bits if as_bits else _xla.set_unique
+        add = partial(_xla.add_unique, write=write)
+        return _xla.with_two_slots(write if kernel is set_rows_p else add)
+    if kernel is sum_rows_p and avals[0].size and not (target.cpu or target.split):
+        return _xla.sum_sorted
+    if kernel is sum_squares_p and target.cpu and not target.split:
+        return _xla.sum_squares_together
+    return kernel.plain
+
+
+def _is_split(axes: Any) -> bool:
+    if hasattr(axes, "manual_axes"):  # inside shard_map
+        return any(
+            size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items()
+        )
+    return axes.num_devices > 1
+
+
+def _lower(kernel: Kernel, cpu: bool, context: Any, *operands: Any, **params: Any) -> Any:
+    module, avals = context.module_context, context.avals_in
+    target = Target(cpu, _is_split(module.axis_context))
+    form = None
+    # An export may run where this library is not installed.
+    if cpu and not (target.split or module.lowering_parameters.for_export):
+        library = load_library().target
+        form = _native_form(kernel, avals, operands, params, library) if library else None
+    form = form or _xla_form(kernel, avals, target)
+    with settings_for(avals):
+        return mlir.lower_fun(partial(form, **params))(context, *operands)
+
+
+for _kernel in (
+    *(look_up_p, sum_bags_p, spread_bags_p, group_ids_p, sum_rows_p, sum_squares_p),
+    *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, launch_p),
+):
+    mlir.register_lowering(_kernel, partial(_lower, _kernel, False), cacheable=False)
+    mlir.register_lowering(_kernel, partial(_lower, _kernel, True), "cpu", cacheable=False)

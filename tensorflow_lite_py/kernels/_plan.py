@@ -1,0 +1,53 @@
+"""Writes down a launch for the C++ library: its buffers, and a list of integers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Buffer(NamedTuple):
+    position: int
+    is_result: bool
+
+
+class Plan:
+    """cpu/plan.h reads what `write` is given, in the same order."""
+
+    def __init__(self) -> None:
+        self._operands: list[jax.Array] = []
+        self._results: list[jax.ShapeDtypeStruct] = []
+        self._aliases: dict[int, int] = {}
+        self._items: list[Any] = []
+
+    def operand(self, array: jax.Array) -> Buffer:
+        self._operands.append(array)
+        return Buffer(len(self._operands) - 1, is_result=False)
+
+    def result(self, like: Any) -> Buffer:
+        self._results.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
+        return Buffer(len(self._results) - 1, is_result=True)
+
+    def in_place(self, table: jax.Array) -> Buffer:
+        """A result that starts out as `table`."""
+        result = self.result(table)
+        self._aliases[self.operand(table).position] = result.position
+        return result
+
+    def write(self, *items: Any) -> None:
+        """Takes numbers, buffers, None for no buffer, tuples, and lists, which are counted."""
+        self._items += items
+
+    def run(self, library: str) -> Sequence[jax.Array]:
+        call = jax.ffi.ffi_call(library, self._results, input_output_aliases=self._aliases)
+        return call(*self._operands, plan=np.array(self._numbers(tuple(self._items)), np.int64))
+
+    def _numbers(self, item: Any) -> list[int]:
+        if isinstance(item, Buffer):
+            return [item.position + item.is_result * len(self._operands)]
+        if isinstance(item, list):
+            return [len(item), *self._numbers(tuple(item))]
+        if isinstance(item, tuple):
+            return [number for part in item for number in self._numbers(part)]
+        return [-1 if item is None else int(item)]

@@ -1,0 +1,80 @@
+// The jobs that read a table: lookups and bags.
+//
+// An id equal to the table's height is padding, and reads zeros. Any other wrong id reads NaN.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "floats.h"
+#include "plan.h"
+
+namespace tfl {
+
+constexpr int64_t kRowsAhead = 16;
+
+class Lookup {
+ public:
+  explicit Lookup(Plan& plan)
+      : table_(plan.Buffer()), ids_(plan.Buffer()), out_(plan.Buffer()), clamps_(plan.Number()) {}
+
+  int64_t items() const { return ids_.size(); }
+  int64_t item_width() const { return table_.width; }
+  void Prepare() {}
+
+  template <class Isa>
+  TFL_INLINE void Run(Range range) const {
+    const Rows table = table_;
+    const int32_t* ids = ids_.ints();
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      if (i + kRowsAhead < range.end) table.Prefetch(ids[i + kRowsAhead]);
+      int64_t id = clamps_ ? std::clamp<int64_t>(ids[i], 0, table.height - 1) : ids[i];
+      char* row = out_.data + i * table.row_bytes;
+      if (table.Holds(id)) {
+        std::memcpy(row, table[id], table.row_bytes);
+      } else {  // all ones is a NaN in every float type
+        std::memset(row, id == table.height ? 0 : 0xFF, table.row_bytes);
+      }
+    }
+  }
+
+ private:
+  Rows table_, ids_, out_;
+  bool clamps_;
+};
+
+class Bags {
+ public:
+  explicit Bags(Plan& plan)
+      : table_(plan.Buffer()), ids_(plan.Buffer()), weights_(plan.Buffer()), out_(plan.Buffer()) {}
+
+  int64_t items() const { return ids_.height; }
+  int64_t item_width() const { return ids_.width * table_.width; }
+  void Prepare() {}
+
+  template <class Isa>
+  TFL_INLINE void Run(Range range) const {
+    const Rows table = table_;
+    const int32_t* ids = ids_.ints();
+    const int64_t bag_width = ids_.width, end = range.end * bag_width;
+    for (int64_t bag = range.begin; bag < range.end; ++bag) {
+      float* sums = out_.floats() + bag * table.width;
+      std::fill_n(sums, table.width, 0.0f);
+      for (int64_t i = bag * bag_width; i < (bag + 1) * bag_width; ++i) {
+        if (i + kRowsAhead < end) table.Prefetch(ids[i + kRowsAhead]);
+        if (table.Holds(ids[i])) {
+          float weight = weights_ ? weights_.floats()[i] : 1.0f;
+          Accumulate<Isa>(table.type, table[ids[i]], weight, sums, table.width);
+        } else if (ids[i] != table.height) {
+          std::fill_n(sums, table.width, std::numeric_limits<float>::quiet_NaN());
+        }
+      }
+    }
+  }
+
+ private:
+  Rows table_, ids_, weights_, out_;
+};
+
+}  // namespace tfl

@@ -1,0 +1,75 @@
+// Asks Linux for 2 MiB pages. With 4 KiB ones, nearly every row of a tall table misses the
+// processor's cache of page addresses, and a large fresh buffer costs a fault for each page.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "plan.h"
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace tfl {
+
+#if defined(__linux__)
+constexpr int64_t kHugePage = 2 << 20;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack and older kernels refuse
+
+// Advises on the huge pages that lie wholly within the bytes. A refusal only costs speed.
+inline void Advise(const char* data, int64_t bytes, int advice) {
+  uintptr_t begin = reinterpret_cast<uintptr_t>(data), end = (begin + bytes) & -kHugePage;
+  begin = (begin + kHugePage - 1) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+}
+
+inline void UseHugePagesForResult(const Rows& result) {
+  if (result.bytes() >= 2 * kHugePage) Advise(result.data, result.bytes(), MADV_HUGEPAGE);
+}
+
+// MADV_COLLAPSE ignores the system's setting, so an administrator's "never" is read here.
+inline bool SystemAllowsHugePages() {
+  std::string setting;
+  std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
+  return setting.find("[never]") == std::string::npos;
+}
+
+// A table's pages exist already, so moving it is a copy. That pays if the same buffer comes back,
+// as a donated one does. An address may pass to a new table unseen, so it is tried again from time
+// to time, which is nearly free if nothing is left to move.
+inline void UseHugePagesForTable(const Rows& table) {
+  using Clock = std::chrono::steady_clock;
+  struct Tries {
+    Clock::time_point next;
+    Clock::duration last_cost;
+  };
+  constexpr size_t kMostTables = 4096;
+  static const bool allowed = SystemAllowsHugePages();
+  static std::mutex mutex;
+  static std::map<const char*, Tries> tries;
+  if (!allowed || table.bytes() < 2 * kHugePage) return;
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) return;
+  if (tries.size() > kMostTables) tries.clear();
+  const Clock::time_point start = Clock::now();
+  auto [entry, is_new] = tries.try_emplace(table.data, Tries{start, {}});
+  if (is_new || start < entry->second.next) return;
+  Advise(table.data, table.bytes(), MADV_HUGEPAGE);
+  Advise(table.data, table.bytes(), kCollapse);
+  // Two costly tries in a row mean that moving does not last, so it gets a small share of the time.
+  const Clock::duration cost = Clock::now() - start;
+  const Clock::duration pause = 20 * std::min(cost, entry->second.last_cost);
+  entry->second = {start + cost + std::chrono::milliseconds(500) + pause, cost};
+}
+#else
+inline void UseHugePagesForResult(const Rows&) {}
+inline void UseHugePagesForTable(const Rows&) {}
+#endif
+
+}  // namespace tfl
