@@ -13,14 +13,14 @@ class RowKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         kernels = runpy.run_path(str(Path(self.root, "tensorflow_lite_py/kernels/_build.py")))
         try:
-            kernels["build"]()
+            libraries = kernels["build"]()
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"The row kernels will run as plain JAX, not C++: {error}")
             return
         if version == "editable":  # it loads the library from where it was built
             return
-        library = kernels["LIBRARY"]
-        build_data["force_include"][str(library)] = library.relative_to(self.root).as_posix()
+        for library in libraries:
+            build_data["force_include"][str(library)] = library.relative_to(self.root).as_posix()
         build_data["pure_python"] = False
         # Loaded by ctypes, so one wheel serves every Python.
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")

@@ -94,7 +94,7 @@ def by_refs(work: Work) -> Contender:
             rows, own = gradient[own.ravel()], own.ravel()
             accumulator[own] = sums = accumulator[own] + rows * rows
             table[own] -= LEARNING_RATE * rows / jnp.sqrt(sums + 1e-7)
-            gradient[own] = jnp.zeros_like(rows)
+            gradient[own] = 0 * rows  # given plain zeros, XLA would copy the table to read it first
         return value
 
     return Contender(lambda ids: jax.block_until_ready(step(ids)), partial(_ids_on_device, work))

@@ -3,11 +3,11 @@
 import ctypes
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from tensorflow_lite_py.kernels._build import LIBRARY, source_digest
+from tensorflow_lite_py.kernels._build import library_path, source_digest
 
 _REINSTALL = "Install a C++17 compiler, then reinstall this package"
 
@@ -23,25 +23,34 @@ def load_library() -> Library:
         return _plain("TFL_KERNELS=plain is set")
     if choice := os.environ.get("TFL_KERNELS"):
         raise ValueError(f"TFL_KERNELS must be 'plain' or unset, got {choice!r}.")
-    if not LIBRARY.exists():
+    if not library_path("portable").exists():
         return _plain(f"the C++ library was not built. {_REINSTALL}")
     try:
-        library = ctypes.CDLL(str(LIBRARY))
+        return register(_text(_open("portable").tfl_best_instructions))
     except OSError as error:
         return _plain(f"the C++ library does not load ({error}). {_REINSTALL}")
-    library.tfl_source_digest.restype = ctypes.c_char_p
-    if (digest := library.tfl_source_digest().decode()) != source_digest():
-        return _plain(f"the C++ library was built from other sources. {_REINSTALL}")
-    instructions = "avx2" if library.tfl_has_avx2() else "portable"
-    # With the digest in its name, a cached program never meets a library that reads it differently.
-    target = f"tfl_launch_{digest}"
-    handler = jax.ffi.pycapsule(getattr(library, f"tfl_launch_{instructions}"))
-    try:
-        jax.devices("cpu")  # until XLA's CPU client exists, a refusal would be put off
-        jax.ffi.register_ffi_target(target, handler, platform="cpu")
-    except RuntimeError as error:
+    except jax.errors.JaxRuntimeError as error:
         return _plain(f"this JAX refuses the C++ library ({error}). {_REINSTALL}")
+
+
+def register(instructions: str) -> Library:
+    # With the digest in its name, a cached program never meets a library that reads it differently.
+    target = f"tfl_launch_{instructions}_{source_digest()}"
+    jax.devices("cpu")  # until XLA's CPU client exists, a refusal would be put off
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(_open(instructions).tfl_launch), "cpu")
     return Library(target, f"native C++ ({instructions}), for what runs on one device")
+
+
+def _open(instructions: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(library_path(instructions)))
+    if _text(library.tfl_source_digest) != source_digest():
+        raise OSError("it was built from other sources")
+    return library
+
+
+def _text(function: Any) -> str:
+    function.restype = ctypes.c_char_p
+    return function().decode()
 
 
 def _plain(reason: str) -> Library:

@@ -47,10 +47,7 @@ def _is_in_memory(table: ir.Value) -> bool:
     gather reads, but would build them whole for the library.
     """
     source = table.owner
-    if isinstance(source, ir.Block):
-        if source.owner.operation.name == "sdy.manual_computation":  # shard_map
-            return _is_in_memory(source.owner.operands[ir.BlockArgument(table).arg_number])
-        # An inner function's argument could be anything.
+    if isinstance(source, ir.Block):  # an argument, and an inner function's could be anything
         return "sym_name" in source.owner.attributes and source.owner.sym_name.value == "main"
     if source.operation.name in ("stablehlo.reshape", "sdy.sharding_constraint"):
         return _is_in_memory(source.operands[0])

@@ -1,10 +1,10 @@
-import ctypes
+import functools
 
 import jax
 import pytest
 
 from tensorflow_lite_py.kernels import _library, _lowering
-from tensorflow_lite_py.kernels._build import LIBRARY
+from tensorflow_lite_py.kernels._build import INSTRUCTIONS
 
 
 def use(monkeypatch, library):
@@ -12,25 +12,12 @@ def use(monkeypatch, library):
     monkeypatch.setattr(_lowering, "load_library", lambda: library)
 
 
-@pytest.fixture(scope="session")
-def fastest_library():
+@pytest.fixture
+def native():
     library = _library.load_library()
     if library.target is None or jax.default_backend() != "cpu":
         pytest.skip("needs the native kernels")
     return library
-
-
-@pytest.fixture(scope="session")
-def portable_library(fastest_library):
-    """What a processor without vector extensions runs."""
-    handler = jax.ffi.pycapsule(ctypes.CDLL(str(LIBRARY)).tfl_launch_portable)
-    jax.ffi.register_ffi_target("tfl_launch_portable", handler, platform="cpu")
-    return _library.Library("tfl_launch_portable", "native C++ (portable)")
-
-
-@pytest.fixture
-def native(fastest_library):
-    pass
 
 
 @pytest.fixture
@@ -38,11 +25,26 @@ def without_library(monkeypatch):
     use(monkeypatch, _library.Library(None, "plain JAX, because a test says so"))
 
 
-@pytest.fixture(params=["fastest", "portable", "xla"])
+@pytest.fixture(params=[*INSTRUCTIONS, "xla"])
 def every_form(request, monkeypatch):
-    """Whether the form is a native one."""
+    """Each build of the library that this processor can run, and none. Whether there is one."""
     if request.param == "xla":
         request.getfixturevalue("without_library")
-    else:
-        use(monkeypatch, request.getfixturevalue(f"{request.param}_library"))
-    return request.param != "xla"
+        return False
+    best = request.getfixturevalue("native").target
+    if not any(name in best for name in [*INSTRUCTIONS][request.param_index :]):
+        pytest.skip(f"this processor lacks {request.param}")
+    use(monkeypatch, _registered(request.param))
+    return True
+
+
+@pytest.fixture(params=["native", "without_library"])
+def either_form(request):
+    """Whether it is the native one."""
+    request.getfixturevalue(request.param)
+    return request.param == "native"
+
+
+@functools.cache
+def _registered(instructions):
+    return _library.register(instructions)

@@ -169,12 +169,26 @@ def test_a_users_gather_keeps_its_mode(mode):
 def test_a_program_that_xla_partitions_is_plain_but_each_shard_is_native(native):
     mesh = Mesh(jax.devices("cpu")[:2], "i")
     table = jax.device_put(TABLE, NamedSharding(mesh, P()))
-    by_shards = jax.shard_map(
-        tfl.embedding_lookup, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i")
-    )
-    assert launches(tfl.embedding_lookup, table, IDS) == 0
-    assert launches(by_shards, table, IDS) == 1
-    assert_close(jax.jit(by_shards)(table, IDS), TABLE[IDS])
+
+    def add(table, ids):
+        return table + tfl.IndexedSlices(jnp.ones((len(ids), 4)), ids, table.shape)
+
+    by_shards = jax.shard_map(add, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i"))
+    assert launches(add, table, IDS) == 0
+    assert launches(by_shards, table, IDS) == 2
+    expected = np.concatenate([TABLE.at[ids].add(1) for ids in IDS.reshape(2, 2)])
+    assert_close(jax.jit(by_shards)(table, IDS), expected)
+
+
+@pytest.mark.parametrize("read", [tfl.embedding_lookup, tfl.embedding_bag])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, tfl.row_sparse], ids=["", "jit", "row_sparse"]
+)
+def test_a_table_that_is_computed_is_never_built_for_the_library(native, read, wrap):
+    table, ids = struct(10**5, 16, dtype="int8"), struct(64, 4, dtype=jnp.int32)
+    dequantised = temporaries(lambda t, i: wrap(read)(t.astype("float32") / 8, i), table, ids)
+    assert dequantised < table.size / 10
+    assert launches(read, struct(10**5, 16), ids) == 1
 
 
 def test_settings_scoped_inside_jit_reach_the_lowering():

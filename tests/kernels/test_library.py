@@ -47,7 +47,7 @@ def test_the_environment_can_force_the_plain_forms(explained, monkeypatch):
 
 
 def test_a_missing_or_broken_library_is_explained(explained, monkeypatch, tmp_path):
-    monkeypatch.setattr(_library, "LIBRARY", tmp_path / "library.so")
+    monkeypatch.setattr(_library, "library_path", lambda _: tmp_path / "library.so")
     assert "plain JAX, because the C++ library was not built. Install a C++" in explained()
     (tmp_path / "library.so").write_bytes(b"built for another machine")
     assert "plain JAX, because the C++ library does not load (" in explained()
@@ -60,7 +60,7 @@ def test_a_stale_or_refused_library_is_explained(native, explained, monkeypatch)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
     assert "plain JAX, because this JAX refuses the C++ library (incompatible" in explained()
     monkeypatch.setattr(_library, "source_digest", lambda: "edited since")
-    assert "plain JAX, because the C++ library was built from other sources" in explained()
+    assert "does not load (it was built from other sources)" in explained()
 
 
 def python(script, *arguments, **environment):

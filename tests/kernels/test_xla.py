@@ -26,7 +26,7 @@ def step_temporaries(loss, ids, dtype="float32", tx=None, wrap=False):
 
 
 @pytest.mark.parametrize("wrap", [False, True])
-def test_a_write_waits_for_a_read_that_it_does_not_need(every_form, wrap):
+def test_a_write_waits_for_a_read_that_it_does_not_need(either_form, wrap):
     def linear(table, ids):
         return tfl.embedding_lookup(table, ids).sum()
 
@@ -42,11 +42,11 @@ def test_one_id_is_written_in_place(without_library):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_step_costs_rows_in_every_dtype_or_explain_says_otherwise(every_form, dtype):
+def test_a_step_costs_rows_in_every_dtype_or_explain_says_otherwise(either_form, dtype):
     def loss(table, ids):
         return jnp.sin(table[ids]).sum()
 
-    passes_over_table = OLD_XLA and dtype == "bfloat16" and not every_form
+    passes_over_table = OLD_XLA and dtype == "bfloat16" and not either_form
     assert (step_temporaries(loss, 1000, dtype) > 0.5) == passes_over_table
     table, tx = struct(HEIGHT, 16, dtype=dtype), optax.sgd(0.1)
     step = make_step(jax.value_and_grad, tx, loss)

@@ -25,8 +25,7 @@ class Grouping {
   int64_t item_width() const { return 8 * ids_.height; }
   void Prepare() {}
 
-  template <class Isa>
-  TFL_INLINE void Run(Range) const {
+  void Run(Range) const {
     const int32_t slots = ids_.height, height = height_, *ids = ids_.ints();
     int32_t *firsts = firsts_.get(), *distinct = distinct_.ints(), *owners = owners_.ints();
     const bool hashed = buckets_ < height_;
@@ -40,6 +39,8 @@ class Grouping {
     }
     for (int32_t slot = 0; slot < slots; ++slot) {
       int32_t id = ids[slot], owner = slots;
+      if (hashed && slots - slot > kSlotsAhead)
+        __builtin_prefetch(firsts + owners[slot + kSlotsAhead]);
       if (0 <= id && id < height) {
         // An empty bucket names this very slot, so only a collision takes another turn.
         uint32_t bucket = owners[slot];
@@ -54,6 +55,8 @@ class Grouping {
   }
 
  private:
+  static constexpr int32_t kSlotsAhead = 16;
+
   Rows ids_, distinct_, owners_;
   int64_t height_, bits_ = 1, buckets_;
   std::unique_ptr<int32_t[]> firsts_;
@@ -67,7 +70,7 @@ class Sums {
     explicit Term(Plan& plan)
         : rows(plan.Buffer()), weights(plan.Buffer()), repeats(plan.Number()) {}
     Rows rows, weights;
-    uint32_t repeats;
+    int32_t repeats, begin = 0, end = 0;
   };
 
   explicit Sums(Plan& plan)
@@ -75,7 +78,13 @@ class Sums {
         count_(plan.Number()),
         terms_(plan.List<Term>()),
         first_(new int32_t[count_]),
-        next_(new int32_t[owners_.height]) {}
+        next_(new int32_t[owners_.height]) {
+    int32_t slots = 0;
+    for (Term& term : terms_) {
+      term.begin = slots;
+      term.end = slots += term.rows.height * term.repeats;
+    }
+  }
 
   // Chains each owner's slots.
   void Prepare() {
@@ -90,19 +99,16 @@ class Sums {
     }
   }
 
-  template <class Isa>
-  TFL_INLINE void Read(int64_t owner, float* sums, int64_t width) const {
+  void Read(int64_t owner, float* sums, int64_t width) const {
     const Term* term = terms_.data();
-    int64_t start = 0;  // the term's first slot
-    std::fill_n(sums, width, 0.0f);
+    RowSum sum(term->rows.type, sums, width);
     for (int32_t slot = first_[owner]; slot >= 0; slot = next_[slot]) {
-      for (; slot >= start + term->rows.height * term->repeats; ++term) {
-        start += term->rows.height * term->repeats;
-      }
-      uint32_t index = slot - start;
+      while (slot >= term->end) ++term;
+      uint32_t index = slot - term->begin;
       float weight = term->weights ? term->weights.floats()[index] : 1.0f;
-      Accumulate<Isa>(term->rows.type, term->rows[index / term->repeats], weight, sums, width);
+      sum.Add(term->rows[term->repeats > 1 ? index / term->repeats : index], weight);
     }
+    sum.Finish();
   }
 
  private:

@@ -1,141 +1,182 @@
-// Moves rows between their stored type and the float32 that all arithmetic runs in.
+// Vectors of the float32 that all arithmetic runs in, and the types that rows are stored in.
 //
-// The loops are plain, and the compiler vectorises them once for each instruction set. Only
-// float16 needs help, so that is all that `Portable` and `Avx2` hold.
+// The library is built once for each instruction set, and `kLanes` follows the compiler's flags.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
-#if defined(__x86_64__)
+#if defined(__F16C__)
 #include <immintrin.h>
 #endif
 
-// A function takes on its caller's instruction set only if it is inlined.
-#define TFL_INLINE [[gnu::always_inline]] inline
-
 namespace tfl {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
 
 enum class Type { kFloat32, kBfloat16, kFloat16, kOther };
 
 template <class To, class From>
-TFL_INLINE To BitCast(From from) {
+To BitCast(From from) {
   To to;
   std::memcpy(&to, &from, sizeof to);
   return to;
 }
 
-TFL_INLINE float FromBfloat16(uint16_t bits) { return BitCast<float>(uint32_t{bits} << 16); }
-
-// The nearest bfloat16, ties to even, in the upper half of the result.
-TFL_INLINE uint32_t NearestBfloat16(float x) {
-  uint32_t bits = BitCast<uint32_t>(x);
-  return (x != x ? 0x7FC00000u : bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000u;
-}
-
-// XLA flushes subnormal float32 to zero, so neither conversion passes through one.
-struct Portable {
-  TFL_INLINE static void FromFloat16(const uint16_t* from, float* to, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-      int32_t size = from[i] & 0x7FFF;
-      int32_t rebiased = (size << 13) + ((size >= 0x7C00 ? 255 - 31 : 127 - 15) << 23);
-      uint32_t bits = size < 0x400 ? BitCast<uint32_t>(size * 0x1p-24f) : rebiased;
-      to[i] = BitCast<float>(bits | (from[i] & 0x8000u) << 16);
-    }
-  }
-
-  TFL_INLINE static void ToFloat16(const float* from, uint16_t* to, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-      uint32_t bits = BitCast<uint32_t>(from[i]), size = bits & 0x7FFFFFFF;
-      // The last bit of a float32 near 0.5 is worth one subnormal float16, so the sum rounds.
-      uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) & 0x7FF;
-      uint32_t normal = (size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
-      uint32_t half = size < (127 - 14) << 23 ? subnormal : std::min(normal, 0x7C00u);
-      to[i] = (size > 0x7F800000 ? 0x7E00 : half) | (bits >> 16 & 0x8000);
-    }
-  }
+template <class Number, int kCount>
+struct VectorOf {
+  typedef Number type __attribute__((vector_size(sizeof(Number) * kCount)));
 };
 
-#if defined(__x86_64__)
-#define TFL_AVX2 gnu::target("avx2,f16c")
+// Reads and writes `kCount` numbers of a row that is stored as `kType`.
+template <Type kType, int kCount>
+struct Lanes {
+  using Floats = typename VectorOf<float, kCount>::type;
+  using Ints = typename VectorOf<int32_t, kCount>::type;
+  using Bits = typename VectorOf<uint32_t, kCount>::type;
+  using Halves = typename VectorOf<uint16_t, kCount>::type;
+  using Stored = std::conditional_t<kType == Type::kFloat32, Floats, Halves>;
+  using Wide = Lanes<Type::kFloat32, kCount>;
 
-struct Avx2 {
-  [[TFL_AVX2]] static void FromFloat16(const uint16_t* from, float* to, int64_t count) {
-    int64_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-      __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
-      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
-    }
-    for (; i < count; ++i) to[i] = _cvtsh_ss(from[i]);
+  static Floats Load(const void* row, int64_t at) {
+    Stored stored;
+    std::memcpy(&stored, static_cast<const char*>(row) + at * kBytes, sizeof stored);
+    return Widen(stored);
   }
 
-  [[TFL_AVX2]] static void ToFloat16(const float* from, uint16_t* to, int64_t count) {
-    int64_t i = 0;
-    for (; i + 8 <= count; i += 8) {
-      __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
-    }
-    for (; i < count; ++i) to[i] = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
+  static void Store(void* row, int64_t at, Floats x) {
+    Stored stored = Narrow(x);
+    std::memcpy(static_cast<char*>(row) + at * kBytes, &stored, sizeof stored);
   }
-};
+
+  static Floats Round(Floats x) {
+    if constexpr (kType == Type::kBfloat16) return BitCast<Floats>(NearestBfloat16(x) & 0xFFFF0000);
+    return Widen(Narrow(x));
+  }
+
+ private:
+  static constexpr int64_t kBytes = sizeof(Stored) / kCount;
+
+  // Ties go to even. The answer is the upper half of the result.
+  static Bits NearestBfloat16(Floats x) {
+    Bits bits = BitCast<Bits>(x);
+    return x != x ? Bits{} + 0x7FC00000 : bits + 0x7FFF + (bits >> 16 & 1);
+  }
+
+  // XLA flushes subnormal float32 to zero, so neither float16 conversion passes through one.
+  static Floats Widen(Stored stored) {
+    if constexpr (kType == Type::kFloat32) {
+      return stored;
+#if defined(__AVX512F__)
+    } else if constexpr (kType == Type::kFloat16 && kCount == 16) {
+      return _mm512_maskz_cvtph_ps(0xFFFF, BitCast<__m256i>(stored));
 #endif
-
-constexpr int64_t kStrip = 256;  // how many float16 are converted on the stack at a time
-
-// Calls `use(i, x)` for each of the numbers at `from`.
-template <class Isa, class Use>
-TFL_INLINE void ForEachFloat(Type type, const void* from, int64_t count, Use use) {
-  auto* wide = static_cast<const float*>(from);
-  auto* narrow = static_cast<const uint16_t*>(from);
-  if (type == Type::kFloat32) {
-    for (int64_t i = 0; i < count; ++i) use(i, wide[i]);
-  } else if (type == Type::kBfloat16) {
-    for (int64_t i = 0; i < count; ++i) use(i, FromBfloat16(narrow[i]));
-  } else {
-    for (int64_t start = 0; start < count; start += kStrip) {
-      float strip[kStrip];
-      int64_t length = std::min(kStrip, count - start);
-      Isa::FromFloat16(narrow + start, strip, length);
-      for (int64_t i = 0; i < length; ++i) use(start + i, strip[i]);
+#if defined(__F16C__)
+    } else if constexpr (kType == Type::kFloat16 && kCount == 8) {
+      return _mm256_cvtph_ps(BitCast<__m128i>(stored));
+#endif
+    } else {
+      Bits bits = __builtin_convertvector(stored, Bits);
+      if constexpr (kType == Type::kBfloat16) return BitCast<Floats>(bits << 16);
+      Ints size = BitCast<Ints>(bits & 0x7FFF);
+      Ints normal = (size << 13) + (size >= 0x7C00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23));
+      Ints subnormal = BitCast<Ints>(__builtin_convertvector(size, Floats) * 0x1p-24f);
+      return BitCast<Floats>(BitCast<Bits>(size < 0x400 ? subnormal : normal) | bits >> 15 << 31);
     }
   }
-}
 
-template <class Isa>
-TFL_INLINE void Load(Type type, const void* from, float* __restrict to, int64_t count) {
-  if (type == Type::kFloat16)
-    return Isa::FromFloat16(static_cast<const uint16_t*>(from), to, count);
-  ForEachFloat<Isa>(type, from, count, [=](int64_t i, float x) { to[i] = x; });
-}
+  static Stored Narrow(Floats x) {
+    if constexpr (kType == Type::kFloat32) {
+      return x;
+    } else if constexpr (kType == Type::kBfloat16) {
+      return __builtin_convertvector(NearestBfloat16(x) >> 16, Halves);
+#if defined(__AVX512F__)
+    } else if constexpr (kCount == 16) {
+      return BitCast<Halves>(_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
+#endif
+#if defined(__F16C__)
+    } else if constexpr (kCount == 8) {
+      return BitCast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#endif
+    } else {
+      Bits size = BitCast<Bits>(x) & 0x7FFFFFFF, infinity = Bits{} + 0x7C00;
+      // The last bit of a float32 near 0.5 is worth one subnormal float16, so the sum rounds.
+      Bits subnormal = BitCast<Bits>(BitCast<Floats>(size) + 0.5f) & 0x7FF;
+      Bits normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+      Bits half = size < 113 << 23 ? subnormal : normal < infinity ? normal : infinity;
+      half = size > 0x7F800000 ? infinity | 0x200 : half;
+      return __builtin_convertvector(half | BitCast<Bits>(x) >> 31 << 15, Halves);
+    }
+  }
+};
 
-template <class Isa>
-TFL_INLINE void Accumulate(Type type, const void* from, float weight, float* __restrict sums,
-                           int64_t count) {
-  ForEachFloat<Isa>(type, from, count, [=](int64_t i, float x) { sums[i] += weight * x; });
-}
-
-template <class Isa>
-TFL_INLINE void Store(Type type, const float* __restrict from, void* to, int64_t count) {
-  auto* wide = static_cast<float*>(to);
-  auto* narrow = static_cast<uint16_t*>(to);
-  if (type == Type::kFloat32) {
-    for (int64_t i = 0; i < count; ++i) wide[i] = from[i];
-  } else if (type == Type::kBfloat16) {
-    for (int64_t i = 0; i < count; ++i) narrow[i] = NearestBfloat16(from[i]) >> 16;
-  } else {
-    Isa::ToFloat16(from, narrow, count);
+// Calls `visit(lanes, at)` along a row: with whole vectors, then with smaller ones.
+template <Type kType, int kCount = kLanes, class Visit>
+void AlongRow(int64_t width, Visit visit, int64_t at = 0) {
+  for (; at + kCount <= width; at += kCount) visit(Lanes<kType, kCount>{}, at);
+  if constexpr (kCount > 1) {
+    if (at < width) AlongRow<kType, kCount == 4 ? 1 : kCount / 2>(width, visit, at);
   }
 }
 
-template <class Isa>
-TFL_INLINE void RoundToFloat16(const float* from, float* to, int64_t count) {
-  for (int64_t start = 0; start < count; start += kStrip) {
-    uint16_t strip[kStrip];
-    int64_t length = std::min(kStrip, count - start);
-    Isa::ToFloat16(from + start, strip, length);
-    Isa::FromFloat16(strip, to + start, length);
-  }
+template <class Visit>
+void AlongRow(Type type, int64_t width, Visit visit) {
+  if (type == Type::kFloat32) return AlongRow<Type::kFloat32>(width, visit);
+  if (type == Type::kBfloat16) return AlongRow<Type::kBfloat16>(width, visit);
+  AlongRow<Type::kFloat16>(width, visit);
 }
+
+inline void LoadRow(Type type, const void* from, float* to, int64_t width) {
+  AlongRow(type, width, [=](auto lanes, int64_t at) {
+    decltype(lanes)::Wide::Store(to, at, lanes.Load(from, at));
+  });
+}
+
+inline void StoreRow(Type type, const float* from, void* to, int64_t width) {
+  AlongRow(type, width, [=](auto lanes, int64_t at) {
+    lanes.Store(to, at, decltype(lanes)::Wide::Load(from, at));
+  });
+}
+
+// Adds up weighted rows in the order given, several at a time so that sums stay in registers.
+class RowSum {
+ public:
+  RowSum(Type type, float* sums, int64_t width) : type_(type), sums_(sums), width_(width) {}
+
+  void Add(const void* row, float weight) {
+    if (count_ == kMostRows) Finish();
+    rows_[count_] = row;
+    weights_[count_++] = weight;
+  }
+
+  void Finish() {
+    AlongRow(type_, width_, [&](auto lanes, int64_t at) {
+      using Wide = typename decltype(lanes)::Wide;
+      auto sum = begun_ ? Wide::Load(sums_, at) : typename Wide::Floats{};
+      for (int i = 0; i < count_; ++i) sum += weights_[i] * lanes.Load(rows_[i], at);
+      Wide::Store(sums_, at, sum);
+    });
+    count_ = 0;
+    begun_ = true;
+  }
+
+ private:
+  static constexpr int kMostRows = 8;
+
+  const Type type_;
+  float* const sums_;
+  const int64_t width_;
+  const void* rows_[kMostRows];
+  float weights_[kMostRows];
+  int count_ = 0;
+  bool begun_ = false;
+};
 
 }  // namespace tfl

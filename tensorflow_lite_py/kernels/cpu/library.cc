@@ -19,9 +19,9 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-using Job = std::variant<Lookup, Bags, Grouping, Program>;  // in the order of _plan.py
+using Job = std::variant<Lookup, Bags, Grouping, Program>;  // in the order of _jobs.py
 
-constexpr int64_t kFloatsPerTask = 1 << 14;
+constexpr int64_t kFloatsPerTask = 1 << 15;
 constexpr int64_t kFloatsPerHelper = 1 << 15;  // less is done before a sleeping thread wakes
 
 Job ReadJob(Plan& plan) {
@@ -47,18 +47,10 @@ Rows AsRows(const ffi::AnyBuffer& buffer) {
 }
 
 template <class Kind>
-[[gnu::flatten]] void RunOn(Portable, const Kind& job, Range range) {
-  job.template Run<Portable>(range);
+[[gnu::flatten, gnu::noinline]] void Run(const Kind& job, Range range) {
+  job.Run(range);
 }
 
-#if defined(__x86_64__)
-template <class Kind>
-[[gnu::flatten, TFL_AVX2]] void RunOn(Avx2, const Kind& job, Range range) {
-  job.template Run<Avx2>(range);
-}
-#endif
-
-template <class Isa>
 void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
   struct Task {
     const Job* job;
@@ -86,11 +78,10 @@ void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
                    [&] { std::visit([](auto& kind) { kind.Prepare(); }, jobs[job]); });
     if (index < jobs.size()) return;
     Range range = tasks[index - jobs.size()].range;
-    std::visit([&](auto& kind) { RunOn(Isa{}, kind, range); }, jobs[job]);
+    std::visit([&](auto& kind) { Run(kind, range); }, jobs[job]);
   });
 }
 
-template <class Isa>
 ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) try {
   std::vector<Rows> buffers;
@@ -107,7 +98,7 @@ ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
   Plan plan(numbers.begin(), numbers.end(), std::move(buffers));
   std::vector<Job> jobs;
   while (!plan.done()) jobs.push_back(ReadJob(plan));
-  RunJobs<Isa>(pool, jobs);
+  RunJobs(pool, jobs);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "The row kernels ran out of memory.");
@@ -129,15 +120,18 @@ auto Signature() {
 // A digest of these files, by which _library.py notices a library built from other ones.
 extern "C" const char* tfl_source_digest() { return TFL_SOURCE_DIGEST; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch_portable, tfl::Launch<tfl::Portable>, tfl::Signature());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch, tfl::Launch, tfl::Signature());
 
+// The best build for this processor, by its name in _build.py. The portable one is asked.
+extern "C" const char* tfl_best_instructions() {
 #if defined(__x86_64__)
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch_avx2, tfl::Launch<tfl::Avx2>, tfl::Signature());
-
-// Every processor with AVX2 has F16C too.
-extern "C" int tfl_has_avx2() { return __builtin_cpu_supports("avx2") != 0; }
-#else
-extern "C" int tfl_has_avx2() { return 0; }
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return "avx512";
+  }
+  if (__builtin_cpu_supports("avx2")) return "avx2";  // every such processor has F16C too
 #endif
+  return "portable";
+}
 
 #pragma GCC visibility pop

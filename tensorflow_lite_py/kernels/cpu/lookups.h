@@ -12,7 +12,7 @@
 
 namespace tfl {
 
-constexpr int64_t kRowsAhead = 16;
+constexpr int64_t kRowsAhead = 12;
 
 class Lookup {
  public:
@@ -23,8 +23,7 @@ class Lookup {
   int64_t item_width() const { return table_.width; }
   void Prepare() {}
 
-  template <class Isa>
-  TFL_INLINE void Run(Range range) const {
+  void Run(Range range) const {
     const Rows table = table_;
     const int32_t* ids = ids_.ints();
     for (int64_t i = range.begin; i < range.end; ++i) {
@@ -53,23 +52,24 @@ class Bags {
   int64_t item_width() const { return ids_.width * table_.width; }
   void Prepare() {}
 
-  template <class Isa>
-  TFL_INLINE void Run(Range range) const {
+  void Run(Range range) const {
     const Rows table = table_;
     const int32_t* ids = ids_.ints();
     const int64_t bag_width = ids_.width, end = range.end * bag_width;
     for (int64_t bag = range.begin; bag < range.end; ++bag) {
       float* sums = out_.floats() + bag * table.width;
-      std::fill_n(sums, table.width, 0.0f);
+      RowSum sum(table.type, sums, table.width);
+      bool has_wrong_id = false;
       for (int64_t i = bag * bag_width; i < (bag + 1) * bag_width; ++i) {
         if (i + kRowsAhead < end) table.Prefetch(ids[i + kRowsAhead]);
         if (table.Holds(ids[i])) {
-          float weight = weights_ ? weights_.floats()[i] : 1.0f;
-          Accumulate<Isa>(table.type, table[ids[i]], weight, sums, table.width);
-        } else if (ids[i] != table.height) {
-          std::fill_n(sums, table.width, std::numeric_limits<float>::quiet_NaN());
+          sum.Add(table[ids[i]], weights_ ? weights_.floats()[i] : 1.0f);
+        } else {
+          has_wrong_id |= ids[i] != table.height;
         }
       }
+      sum.Finish();
+      if (has_wrong_id) std::fill_n(sums, table.width, std::numeric_limits<float>::quiet_NaN());
     }
   }
 

@@ -4,6 +4,7 @@
 // the user's, and are checked wherever they become an address.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -27,8 +28,9 @@ struct Rows {
   int32_t* ints() const { return reinterpret_cast<int32_t*>(data); }
   float* floats() const { return reinterpret_cast<float*>(data); }
 
-  // Asks for the start of a row. The processor sees the rest of a long one coming.
-  TFL_INLINE void Prefetch(int64_t row) const {
+  // Asks for the start of a row. The processor sees the rest of a long one coming. Unless this is
+  // inlined at once, GCC finds that it has no effect, and drops the call.
+  [[gnu::always_inline]] void Prefetch(int64_t row) const {
     if (!Holds(row)) return;
     int64_t length = std::min(row_bytes, 16 * kCacheLine);
     for (int64_t at = 0; at < length; at += kCacheLine) __builtin_prefetch((*this)[row] + at);

@@ -14,7 +14,7 @@
 
 namespace tfl {
 
-// _program.py lists these in the same order. Booleans are 0 and 1.
+// _slotwise.py lists these in the same order. Booleans are 0 and 1.
 enum class Op {
   kConstant,
   kTile,
@@ -54,7 +54,7 @@ struct Instruction {
   int64_t width;  // of the rows that it works on
   Rows buffer;
   int64_t immediate;
-  int64_t registers[4];  // the result, which is none of the others, then the operands
+  int64_t registers[4];  // the result, then the operands
 };
 
 class Program {
@@ -69,6 +69,7 @@ class Program {
         body_(plan.List<Instruction>()) {
     for (const Instruction& step : body_) {
       width_ = std::max(width_, step.width);
+      if (step.op == Op::kLoadSlots || step.op == Op::kStoreSlots) by_slot_.push_back(step.buffer);
       // A table that is read and written is one buffer.
       if (step.op == Op::kLoadTable || step.op == Op::kStoreTable) {
         auto same = [&](const Rows& table) { return table.data == step.buffer.data; };
@@ -84,70 +85,83 @@ class Program {
     for (Sums& sums : sums_) sums.Prepare();
   }
 
-  template <class Isa>
-  TFL_INLINE void Run(Range range) const {
+  void Run(Range range) const {
     const std::vector<int32_t> slots = SkipPadding(range);
     const int64_t count = slots.size(), block_rows = std::max<int64_t>(1, kBlockFloats / width_);
-    const int64_t lines = (block_rows * width_ + kLineFloats - 1) / kLineFloats;
-    std::vector<Line> memory(registers_ * lines);
-    Block block{memory.front().floats, lines * kLineFloats, slots.data(), block_rows};
-    for (const Instruction& step : constants_) Execute<Isa>(step, block);
+    const int64_t vectors =
+        (block_rows * width_ + kStride * kLanes - 1) / (kStride * kLanes) * kStride;
+    std::vector<Vector> memory(registers_ * vectors);
+    Block block{memory.data(), vectors, slots.data(), block_rows};
+    for (const Instruction& step : constants_) Execute(step, block);
 
-    int64_t fetched = 0;
+    const int32_t* ids = ids_.ints();
+    const int64_t ahead = std::max(block_rows, kRowsAhead), share = block_rows / body_.size() + 1;
+    int64_t found = 0, fetched = 0;
     for (int64_t start = 0; start < count; start += block_rows) {
       block.slots = slots.data() + start;
       block.rows = std::min(block_rows, count - start);
-      // The next rows are asked for between instructions, so that they arrive during the work.
-      const int64_t wanted = std::min(count, start + block_rows + std::max(block_rows, kRowsAhead));
-      const int64_t share = (wanted - fetched) / body_.size() + 1;
+      const int64_t wanted = std::min(count, start + block_rows + ahead);
+      // Finding a row takes a walk of the page tables, and walks overlap only if they come
+      // together.
+      for (; found < wanted; ++found) {
+        for (const Rows& table : tables_) __builtin_prefetch(table[ids[slots[found]]]);
+      }
+      // The rest of each row is asked for between instructions, so that it arrives during the work.
       for (const Instruction& step : body_) {
         for (int64_t stop = std::min(wanted, fetched + share); fetched < stop; ++fetched) {
-          for (const Rows& table : tables_) table.Prefetch(ids_.ints()[slots[fetched]]);
+          for (const Rows& table : tables_) table.Prefetch(ids[slots[fetched]]);
+          for (const Rows& rows : by_slot_) rows.Prefetch(slots[fetched]);
         }
-        Execute<Isa>(step, block);
+        Execute(step, block);
       }
     }
   }
 
  private:
-  static constexpr int64_t kBlockFloats = 256, kLineFloats = 16, kRowsAhead = 4;
-
-  struct alignas(kCacheLine) Line {
-    float floats[kLineFloats];
-  };
+  static constexpr int64_t kBlockFloats = 512, kRowsAhead = 4;
+  static constexpr int64_t kStride = 4;  // vectors in a turn of a loop
+  using Vector = Lanes<Type::kFloat32, kLanes>::Floats;
+  using Bits = Lanes<Type::kFloat32, kLanes>::Bits;
 
   struct Block {
-    float* registers;
-    int64_t register_floats;
+    Vector* registers;
+    int64_t register_vectors;
     const int32_t* slots;
     int64_t rows;
   };
 
   // The slots that hold a row's id. The others get zeros in every result, and cost nothing more.
-  TFL_INLINE std::vector<int32_t> SkipPadding(Range range) const {
-    std::vector<int32_t> slots(range.end - range.begin);
+  std::vector<int32_t> SkipPadding(Range range) const {
+    std::vector<int32_t> slots(range.end - range.begin + 1);
     size_t count = 0;
     for (int64_t slot = range.begin; slot < range.end; ++slot) {
       slots[count] = slot;
       count += !ids_ || static_cast<uint32_t>(ids_.ints()[slot]) < height_;
     }
+    slots[count] = range.end;
     for (const Instruction& step : body_) {
-      if (step.op == Op::kStoreSlots && count < slots.size()) {
-        std::memset(step.buffer[range.begin], 0, slots.size() * step.buffer.row_bytes);
+      if (step.op != Op::kStoreSlots) continue;
+      for (size_t i = 0; i <= count; ++i) {
+        int64_t gap = i ? slots[i - 1] + 1 : range.begin;
+        if (gap < slots[i])
+          std::memset(step.buffer[gap], 0, (slots[i] - gap) * step.buffer.row_bytes);
       }
     }
     slots.resize(count);
     return slots;
   }
 
-  template <class Isa>
-  TFL_INLINE void Execute(const Instruction& step, const Block& block) const {
-    auto at = [&](int i) { return block.registers + step.registers[i] * block.register_floats; };
-    float* __restrict out = at(0);
-    const float *a = at(1), *b = at(2), *c = at(3);
+  void Execute(const Instruction& step, const Block& block) const {
+    auto at = [&](int i) { return block.registers + step.registers[i] * block.register_vectors; };
+    Vector* const result = at(0);
+    const Vector *const a = at(1), *const b = at(2), *const c = at(3);
+    float* const out = reinterpret_cast<float*>(result);
+    const float* const in = reinterpret_cast<const float*>(a);
     const Rows buffer = step.buffer;
     const int32_t *slots = block.slots, *ids = ids_.ints();
-    const int64_t rows = block.rows, width = step.width, count = rows * width;
+    const int64_t rows = block.rows, width = step.width, vectors = (rows * width - 1) / kLanes + 1;
+    const Vector zero{}, one = zero + 1;
+    constexpr uint32_t kSignBit = 0x80000000;
 
 #define EACH_ROW(statement)                       \
   for (int64_t row = 0; row < rows; ++row) {      \
@@ -155,73 +169,74 @@ class Program {
     statement;                                    \
   }                                               \
   return
-#define EACH_FLOAT(expression)                               \
-  for (int64_t i = 0; i < count; ++i) out[i] = (expression); \
+#define EACH_VECTOR(expression)                                               \
+  for (int64_t turn = 0; turn < vectors; turn += kStride) {                   \
+    for (int64_t i = turn; i < turn + kStride; ++i) result[i] = (expression); \
+  }                                                                           \
   return
 
     switch (step.op) {
       case Op::kConstant:
-        EACH_FLOAT(BitCast<float>(static_cast<uint32_t>(step.immediate)));
+        EACH_VECTOR(BitCast<Vector>(Bits{} + static_cast<uint32_t>(step.immediate)));
       case Op::kTile:
-        for (int64_t i = 0; i < count; ++i) out[i] = buffer.floats()[0];
-        if (buffer.size() == 1) return;
+        if (buffer.size() == 1) return void(std::fill_n(out, rows * width, buffer.floats()[0]));
         EACH_ROW(std::copy_n(buffer.floats(), width, out + start));
       case Op::kLoadTable:
-        EACH_ROW(Load<Isa>(buffer.type, buffer[ids[slots[row]]], out + start, width));
+        EACH_ROW(LoadRow(buffer.type, buffer[ids[slots[row]]], out + start, width));
       case Op::kLoadSlots:
-        EACH_ROW(Load<Isa>(buffer.type, buffer[slots[row]], out + start, width));
+        EACH_ROW(LoadRow(buffer.type, buffer[slots[row]], out + start, width));
       case Op::kLoadSums:
-        EACH_ROW(sums_[step.immediate].Read<Isa>(slots[row], out + start, width));
+        EACH_ROW(sums_[step.immediate].Read(slots[row], out + start, width));
       case Op::kStoreTable:
-        EACH_ROW(Store<Isa>(buffer.type, a + start, buffer[ids[slots[row]]], width));
+        EACH_ROW(StoreRow(buffer.type, in + start, buffer[ids[slots[row]]], width));
       case Op::kStoreSlots:
-        EACH_ROW(Store<Isa>(buffer.type, a + start, buffer[slots[row]], width));
+        EACH_ROW(StoreRow(buffer.type, in + start, buffer[slots[row]], width));
       case Op::kBroadcast:
-        EACH_ROW(std::fill_n(out + start, width, a[row]));
+        EACH_ROW(std::fill_n(out + start, width, in[row]));
       case Op::kRowSum:
-        EACH_ROW(out[row] = SumOf(a + start, width));
+        EACH_ROW(out[row] = SumOf(in + start, width));
       case Op::kRoundToBfloat16:
-        EACH_FLOAT(BitCast<float>(NearestBfloat16(a[i])));
+        EACH_VECTOR((Lanes<Type::kBfloat16, kLanes>::Round(a[i])));
       case Op::kRoundToFloat16:
-        return RoundToFloat16<Isa>(a, out, count);
+        EACH_VECTOR((Lanes<Type::kFloat16, kLanes>::Round(a[i])));
       case Op::kAdd:
-        EACH_FLOAT(a[i] + b[i]);
+        EACH_VECTOR(a[i] + b[i]);
       case Op::kSub:
-        EACH_FLOAT(a[i] - b[i]);
+        EACH_VECTOR(a[i] - b[i]);
       case Op::kMul:
-        EACH_FLOAT(a[i] * b[i]);
+        EACH_VECTOR(a[i] * b[i]);
       case Op::kDiv:
-        EACH_FLOAT(a[i] / b[i]);
+        EACH_VECTOR(a[i] / b[i]);
       case Op::kMax:  // a NaN on either side wins, as in XLA
-        EACH_FLOAT(Choose((a[i] > b[i]) | (a[i] != a[i]), a[i], b[i]));
+        EACH_VECTOR(a[i] != a[i] ? a[i] : a[i] > b[i] ? a[i] : b[i]);
       case Op::kMin:
-        EACH_FLOAT(Choose((a[i] < b[i]) | (a[i] != a[i]), a[i], b[i]));
+        EACH_VECTOR(a[i] != a[i] ? a[i] : a[i] < b[i] ? a[i] : b[i]);
       case Op::kAbs:
-        EACH_FLOAT(std::fabs(a[i]));
+        EACH_VECTOR(BitCast<Vector>(BitCast<Bits>(a[i]) & ~kSignBit));
       case Op::kSign:
-        EACH_FLOAT(Choose(std::fabs(a[i]) > 0, std::copysign(1.0f, a[i]), a[i]));
+        EACH_VECTOR(a[i] > 0 ? one : a[i] < 0 ? -one : a[i]);
       case Op::kSqrt:
-        EACH_FLOAT(std::sqrt(a[i]));
+        EACH_VECTOR(Sqrt(a[i]));
       case Op::kLess:
-        EACH_FLOAT(Choose(a[i] < b[i], 1, 0));
+        EACH_VECTOR(a[i] < b[i] ? one : zero);
       case Op::kLessOrEqual:
-        EACH_FLOAT(Choose(a[i] <= b[i], 1, 0));
+        EACH_VECTOR(a[i] <= b[i] ? one : zero);
       case Op::kEqual:
-        EACH_FLOAT(Choose(a[i] == b[i], 1, 0));
+        EACH_VECTOR(a[i] == b[i] ? one : zero);
       case Op::kSelect:
-        EACH_FLOAT(Choose(a[i] != 0, c[i], b[i]));
+        EACH_VECTOR(a[i] != 0 ? c[i] : b[i]);
     }
 #undef EACH_ROW
-#undef EACH_FLOAT
+#undef EACH_VECTOR
   }
 
-  // Both sides are read first, so this compiles to a blend and not to a branch.
-  TFL_INLINE static float Choose(bool condition, float yes, float no) {
-    return condition ? yes : no;
+  static Vector Sqrt(Vector x) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+    return x;
   }
 
   // Eight running sums, which a compiler may keep in one vector without reordering any.
-  TFL_INLINE static float SumOf(const float* row, int64_t width) {
+  static float SumOf(const float* row, int64_t width) {
     float lanes[8] = {}, total = 0;
     int64_t i = 0;
     for (; i + 8 <= width; i += 8) {
@@ -237,7 +252,7 @@ class Program {
   std::vector<Sums> sums_;
   std::vector<Instruction> constants_, body_;
   int64_t width_ = 1;
-  std::vector<Rows> tables_;
+  std::vector<Rows> tables_, by_slot_;
 };
 
 }  // namespace tfl
