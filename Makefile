@@ -1,19 +1,24 @@
-# Each target makes its own virtual environment, and remakes it when pyproject.toml changes.
+# Each target makes its own virtual environment, and remakes it when what is installed changes.
 PYTHON ?= python3
 VENV ?= .venv
+CPP = $(wildcard tensorflow_lite_py/kernels/cpu/*.h tensorflow_lite_py/kernels/cpu/*.cc)
+PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint parity bench
+.PHONY: demo test lint parity bench sanitize h100 gpu
 
 demo: $(VENV)/has-examples
 	$(VENV)/bin/python examples/recommender.py
 
+# TESTS picks some of them, as in: make test TESTS=tests/kernels
 test: $(VENV)/has-test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --ignore tests/parity
+	$(VENV)/bin/python $(PYTEST) --ignore tests/parity --ignore tests/h100 $(TESTS)
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
+	$(VENV)/bin/python tensorflow_lite_py/kernels/_build.py -Werror
 
 parity: $(VENV)/has-parity
 	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal tests/parity
@@ -21,10 +26,31 @@ parity: $(VENV)/has-parity
 bench: $(VENV)/has-bench
 	$(VENV)/bin/python -m benchmarks $(SUITES)
 
+# The kernels' property tests, on a copy that is built with GCC's AddressSanitizer and UBSan.
+sanitize: $(VENV)/has-test
+	rm -rf out/sanitized && mkdir -p out/sanitized
+	cp -r tensorflow_lite_py tests pyproject.toml out/sanitized
+	cd out/sanitized && CXX=g++ $(abspath $(VENV))/bin/python tensorflow_lite_py/kernels/_build.py \
+	  -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+	cd out/sanitized && ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	  $(abspath $(VENV))/bin/python $(PYTEST) --capture=sys -k "not xla and not accelerator" \
+	  tests/kernels/test_forms.py tests/kernels/test_library.py::test_installing_built_the_library
+
+# Compiles for the card, which it does not need.
+h100: $(VENV)/has-h100
+	JAX_PLATFORMS=cpu $(VENV)/bin/python $(PYTEST) tests/h100
+
+# Needs an NVIDIA card, and fails without one.
+gpu: $(VENV)/has-gpu
+	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python $(PYTEST) tests/kernels tests/sparse \
+	  tests/optimizers/test_adagrad.py tests/optimizers/test_lazy.py tests/autodiff/test_row_sparse.py
+	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python -m benchmarks training
+
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 # PIP_ARGS goes to pip, as in: make test PIP_ARGS=jax==0.10.2
-$(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
+$(VENV)/has-%: pyproject.toml $(CPP) | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PIP_ARGS)
 	touch $@

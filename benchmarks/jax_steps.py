@@ -78,23 +78,22 @@ def stock(work: Work, wrap: bool, tx: Any = None, lookup: Lookup = indexing) -> 
 
 def by_refs(work: Work) -> Contender:
     """JAX's own way: gradients are added into table-sized refs, which are cleared row by row."""
-    tables = [jax.new_ref(jnp.array(table)) for table in work.initial_tables()]
-    gradients = [jax.new_ref(jnp.zeros(table.shape)) for table in tables]
-    accumulators = [jax.new_ref(jnp.full(table.shape, 0.1)) for table in tables]
+    gradients = [jax.new_ref(jnp.zeros((table.rows, table.width))) for table in work.tables]
+    tx = optax.scale_by_rss()
 
-    @jax.jit
-    def step(ids: list[jax.Array]) -> jax.Array:
-        loss = make_loss(work)
-        value, pullback = jax.vjp(lambda tables: loss((tables, []), ids), tables)
+    def step(params: Any, state: Any, ids: list[jax.Array]) -> Any:
+        (tables, mlp), sums, loss = params, state.sum_of_squares[0], make_loss(work)
+        value, pullback = jax.vjp(lambda tables: loss((tables, mlp), ids), tables)
         pullback.with_refs(gradients)(1.0)
-        for table, gradient, accumulator, own in zip(
-            tables, gradients, accumulators, ids, strict=True
-        ):
-            # Duplicates all read the same sum, so they all write the same row.
-            rows, own = gradient[own.ravel()], own.ravel()
-            accumulator[own] = sums = accumulator[own] + rows * rows
-            table[own] -= LEARNING_RATE * rows / jnp.sqrt(sums + 1e-7)
-            gradient[own] = 0 * rows  # given plain zeros, XLA would copy the table to read it first
-        return value
+        for i, (gradient, own) in enumerate(zip(gradients, map(jnp.ravel, ids), strict=True)):
+            # Duplicates all read the same sum, so they all write the same row. Indexing a ref
+            # itself is slower, and given plain zeros XLA would copy the table to read it first.
+            rows = gradient[...][own]
+            gradient[...] = gradient[...].at[own].set(0 * rows)
+            new_sums = sums[i][own] + rows * rows
+            sums[i] = sums[i].at[own].set(new_sums)
+            new_rows = tables[i][own] - LEARNING_RATE * rows / jnp.sqrt(new_sums + 1e-7)
+            tables[i] = tables[i].at[own].set(new_rows)
+        return params, state, value
 
-    return Contender(lambda ids: jax.block_until_ready(step(ids)), partial(_ids_on_device, work))
+    return contender(work, step, tx)

@@ -46,7 +46,8 @@ def run(
     library: str, jobs: Jobs, suited: Sequence[bool], arrays: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Runs the jobs marked in `suited` in one call of the library, and leaves the rest to XLA."""
-    plan, results = Plan(), []
+    plan = Plan()
+    results: list[Any] = []
     for (job, operands), is_suited in zip(with_operands(jobs, arrays), suited, strict=True):
         results += (
             _write_job(plan, job, operands) if is_suited else core.jaxpr_as_fun(job)(*operands)

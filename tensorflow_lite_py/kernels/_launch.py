@@ -33,7 +33,8 @@ def _one_by_one(*arrays: jax.Array, jobs: Jobs) -> list[jax.Array]:
 
 def _reads_first(job: Any, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs the job's equations, with each write made to wait for the reads of its table."""
-    arrays, reads = dict(zip(job.invars, operands, strict=True)), defaultdict(list)
+    arrays = dict(zip(job.invars, operands, strict=True))
+    reads: dict[Any, list[jax.Array]] = defaultdict(list)
     for eqn in job.eqns:
         inputs = [atom.val if is_literal(atom) else arrays[atom] for atom in eqn.invars]
         if eqn.primitive in WRITES:
@@ -51,8 +52,9 @@ class _Launch(Kernel):
         return [flag for job, own in pairs for flag in dependent_outputs(job, own)]
 
 
-def _without_dead_code(used: list[bool], eqn: Equation) -> tuple[list[bool], Equation | None]:
+def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], Equation | None]:
     """A write whose result nobody wants would still copy its table."""
+    eqn = rest[-1]  # JAX 0.12 passes an argument before it
     supply, jobs, needed = iter(used), [], []
     for job in eqn.params["jobs"]:
         wanted = list(islice(supply, len(job.out_avals)))

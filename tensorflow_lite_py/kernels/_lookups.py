@@ -56,7 +56,7 @@ def _combine(rows: jax.Array, ids: jax.Array, weights: jax.Array | None = None) 
 
 def _sum_bags(table: jax.Array, ids: jax.Array, *weights: jax.Array) -> list[jax.Array]:
     unpadded = (jnp.where(ids == len(table), 0, x) for x in weights)
-    return [_combine(*_look_up(table, ids, "fill"), ids, *unpadded)]
+    return [_combine(_look_up(table, ids, "fill")[0], ids, *unpadded)]
 
 
 def _sum_bags_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:

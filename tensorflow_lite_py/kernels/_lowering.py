@@ -48,7 +48,7 @@ def _is_in_memory(table: ir.Value) -> bool:
     """
     source = table.owner
     if isinstance(source, ir.Block):  # an argument, and an inner function's could be anything
-        return "sym_name" in source.owner.attributes and source.owner.sym_name.value == "main"
+        return str(getattr(source.owner, "sym_name", "")) == '"main"'
     if source.operation.name in ("stablehlo.reshape", "sdy.sharding_constraint"):
         return _is_in_memory(source.operands[0])
     return source.operation.name in _MAKE_WHOLE_ARRAYS

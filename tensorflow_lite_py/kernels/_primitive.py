@@ -84,7 +84,7 @@ class Kernel(core.Primitive):
         return function
 
     def _run(self, *arrays: Any, **params: Any) -> Sequence[jax.Array]:
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.plain(*arrays, **params)
         return _compiled(self, tuple(params.items()), *arrays)
 

@@ -64,7 +64,7 @@ def set_unique(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Ar
 def set_as_bits(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
     """Older XLA scatters bfloat16 on the CPU through a float32 copy of the whole table."""
     table_bits, row_bits = (lax.bitcast_convert_type(x, jnp.uint16) for x in (table, rows))
-    return [lax.bitcast_convert_type(*set_unique(table_bits, ids, row_bits), table.dtype)]
+    return [lax.bitcast_convert_type(set_unique(table_bits, ids, row_bits)[0], table.dtype)]
 
 
 def add_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form) -> Any:

@@ -278,7 +278,8 @@ def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     """`coalesce()`, with the sums left in at least float32."""
     if slices._known_merged:
         return with_values(slices, widen(slices.values))
-    return from_merged(*_merge(summands(slices), slices.dense_shape[0]), slices.dense_shape)
+    ids, sums = _merge(summands(slices), slices.dense_shape[0])
+    return from_merged(ids, sums, slices.dense_shape)
 
 
 def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:

@@ -133,18 +133,6 @@ void AlongRow(Type type, int64_t width, Visit visit) {
   AlongRow<Type::kFloat16>(width, visit);
 }
 
-inline void LoadRow(Type type, const void* from, float* to, int64_t width) {
-  AlongRow(type, width, [=](auto lanes, int64_t at) {
-    decltype(lanes)::Wide::Store(to, at, lanes.Load(from, at));
-  });
-}
-
-inline void StoreRow(Type type, const float* from, void* to, int64_t width) {
-  AlongRow(type, width, [=](auto lanes, int64_t at) {
-    lanes.Store(to, at, decltype(lanes)::Wide::Load(from, at));
-  });
-}
-
 // Adds up weighted rows in the order given, several at a time so that sums stay in registers.
 class RowSum {
  public:

@@ -91,25 +91,28 @@ class Program {
     const int64_t vectors =
         (block_rows * width_ + kStride * kLanes - 1) / (kStride * kLanes) * kStride;
     std::vector<Vector> memory(registers_ * vectors);
-    Block block{memory.data(), vectors, slots.data(), block_rows};
+    Block block{memory.data(), vectors, nullptr, nullptr, block_rows};
     for (const Instruction& step : constants_) Execute(step, block);
 
-    const int32_t* ids = ids_.ints();
+    std::vector<int32_t> ids(count);
+    for (int64_t i = 0; ids_ && i < count; ++i) ids[i] = ids_.ints()[slots[i]];
     const int64_t ahead = std::max(block_rows, kRowsAhead), share = block_rows / body_.size() + 1;
-    int64_t found = 0, fetched = 0;
+    // A row of one cache line is all there once it is found.
+    int64_t found = 0, fetched = width_ * sizeof(float) > kCacheLine ? 0 : count;
     for (int64_t start = 0; start < count; start += block_rows) {
       block.slots = slots.data() + start;
+      block.ids = ids.data() + start;
       block.rows = std::min(block_rows, count - start);
       const int64_t wanted = std::min(count, start + block_rows + ahead);
       // Finding a row takes a walk of the page tables, and walks overlap only if they come
       // together.
       for (; found < wanted; ++found) {
-        for (const Rows& table : tables_) __builtin_prefetch(table[ids[slots[found]]]);
+        for (const Rows& table : tables_) __builtin_prefetch(table[ids[found]]);
       }
       // The rest of each row is asked for between instructions, so that it arrives during the work.
       for (const Instruction& step : body_) {
         for (int64_t stop = std::min(wanted, fetched + share); fetched < stop; ++fetched) {
-          for (const Rows& table : tables_) table.Prefetch(ids[slots[fetched]]);
+          for (const Rows& table : tables_) table.Prefetch(ids[fetched]);
           for (const Rows& rows : by_slot_) rows.Prefetch(slots[fetched]);
         }
         Execute(step, block);
@@ -126,7 +129,7 @@ class Program {
   struct Block {
     Vector* registers;
     int64_t register_vectors;
-    const int32_t* slots;
+    const int32_t *slots, *ids;
     int64_t rows;
   };
 
@@ -157,8 +160,8 @@ class Program {
     const Vector *const a = at(1), *const b = at(2), *const c = at(3);
     float* const out = reinterpret_cast<float*>(result);
     const float* const in = reinterpret_cast<const float*>(a);
-    const Rows buffer = step.buffer;
-    const int32_t *slots = block.slots, *ids = ids_.ints();
+    const Rows& buffer = step.buffer;
+    const int32_t* slots = block.slots;
     const int64_t rows = block.rows, width = step.width, vectors = (rows * width - 1) / kLanes + 1;
     const Vector zero{}, one = zero + 1;
     constexpr uint32_t kSignBit = 0x80000000;
@@ -182,15 +185,15 @@ class Program {
         if (buffer.size() == 1) return void(std::fill_n(out, rows * width, buffer.floats()[0]));
         EACH_ROW(std::copy_n(buffer.floats(), width, out + start));
       case Op::kLoadTable:
-        EACH_ROW(LoadRow(buffer.type, buffer[ids[slots[row]]], out + start, width));
+        return Load(buffer, block.ids, rows, out);
       case Op::kLoadSlots:
-        EACH_ROW(LoadRow(buffer.type, buffer[slots[row]], out + start, width));
+        return Load(buffer, slots, rows, out);
       case Op::kLoadSums:
         EACH_ROW(sums_[step.immediate].Read(slots[row], out + start, width));
       case Op::kStoreTable:
-        EACH_ROW(StoreRow(buffer.type, in + start, buffer[ids[slots[row]]], width));
+        return Store(in, rows, buffer, block.ids);
       case Op::kStoreSlots:
-        EACH_ROW(StoreRow(buffer.type, in + start, buffer[slots[row]], width));
+        return Store(in, rows, buffer, slots);
       case Op::kBroadcast:
         EACH_ROW(std::fill_n(out + start, width, in[row]));
       case Op::kRowSum:
@@ -228,6 +231,23 @@ class Program {
     }
 #undef EACH_ROW
 #undef EACH_VECTOR
+  }
+
+  // These go down the block's rows within each run of columns, so a narrow row is one move.
+  static void Load(Rows from, const int32_t* indices, int64_t rows, float* to) {
+    AlongRow(from.type, from.width, [=](auto lanes, int64_t at) {
+      for (int64_t row = 0; row < rows; ++row) {
+        decltype(lanes)::Wide::Store(to + row * from.width, at, lanes.Load(from[indices[row]], at));
+      }
+    });
+  }
+
+  static void Store(const float* from, int64_t rows, Rows to, const int32_t* indices) {
+    AlongRow(to.type, to.width, [=](auto lanes, int64_t at) {
+      for (int64_t row = 0; row < rows; ++row) {
+        lanes.Store(to[indices[row]], at, decltype(lanes)::Wide::Load(from + row * to.width, at));
+      }
+    });
   }
 
   static Vector Sqrt(Vector x) {
