@@ -78,5 +78,9 @@ def _is_worth_opening(eqn: Equation) -> bool:
     inner = eqn.params["jaxpr"].eqns
     arithmetic = *ELEMENTWISE, *COPIES, lax.reduce_sum_p
     return any(isinstance(e.primitive, Kernel) for e in inner) or all(
-        e.primitive in arithmetic or _is_worth_opening(e) for e in inner
+        e.primitive in arithmetic or _is_scalar(e) or _is_worth_opening(e) for e in inner
     )
+
+
+def _is_scalar(eqn: Equation) -> bool:
+    return all(getattr(var.aval, "shape", None) == () for var in (*eqn.invars, *eqn.outvars))

@@ -16,6 +16,7 @@ from tensorflow_lite_py._arrays import (
     check_not_negative,
     concrete,
     summing_dtype,
+    widen,
 )
 from tensorflow_lite_py._norms import shrink_to_norm
 from tensorflow_lite_py.kernels import (
@@ -63,7 +64,8 @@ def embedding_lookup(
             check_not_negative(max_norm, "max_norm")
             if np.ndim(max_norm) != 0:
                 raise ValueError(f"max_norm must be a scalar, got shape {np.shape(max_norm)}.")
-        return _lookup(table, ids, padding_id, max_norm)
+        rows = _lookup(table, ids, padding_id)
+        return rows if max_norm is None else _shrink(rows, max_norm, ids.ndim)
 
 
 def embedding_bag(
@@ -108,7 +110,18 @@ def embedding_bag(
             raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
         elif ids.ndim == 0:
             raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
-        return _bag(table, ids, weights, segment_ids, combiner, padding_id, num_segments)
+        shares = None
+        if weights is not None or combiner != "sum":
+            shares = _shares(ids, weights, padding_id, summing_dtype(table.dtype))
+        weights = None if weights is None else shares
+        if segment_ids is None and ids.size != 0:
+            sums = sum_bags(table, lookup_ids(ids, len(table), padding_id), weights)
+        else:
+            rows = _lookup(table, ids, padding_id)
+            sums = _sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
+        if combiner != "sum":
+            sums = _divide(sums, shares, combiner, segment_ids, num_segments)
+        return sums.astype(table.dtype)
 
 
 def _checked(
@@ -145,49 +158,49 @@ def _checked_segments(
     return segments, operator.index(num_segments)
 
 
-# These two are inlined, so that a kernel's lowering sees where its table comes from.
-@partial(jax.jit, static_argnames="padding_id", inline=True)
-def _lookup(
-    table: jax.Array, ids: jax.Array, padding_id: int | None, max_norm: ArrayLike | None
-) -> jax.Array:
+def _lookup(table: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Array:
+    """No table enters an inner `jit`, where a kernel could not see that it is in memory."""
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
         rows = look_up(table, jnp.full(1, len(table), jnp.int32))
-        rows = rows[:0].reshape(*ids.shape, *table.shape[1:])
-    else:
-        rows = look_up(table, lookup_ids(ids, len(table), padding_id))
-    if max_norm is None:
-        return rows
-    return shrink_to_norm(rows, max_norm, tuple(range(ids.ndim, rows.ndim)))
+        return rows[:0].reshape(*ids.shape, *table.shape[1:])
+    return look_up(table, lookup_ids(ids, len(table), padding_id))
 
 
-@partial(jax.jit, static_argnames=("combiner", "padding_id", "num_segments"), inline=True)
-def _bag(
-    table: jax.Array,
-    ids: jax.Array,
+@partial(jax.jit, static_argnames="id_axes")
+def _shrink(rows: jax.Array, max_norm: ArrayLike, id_axes: int) -> jax.Array:
+    return shrink_to_norm(rows, max_norm, tuple(range(id_axes, rows.ndim)))
+
+
+@partial(jax.jit, static_argnames=("padding_id", "dtype"))
+def _shares(ids: jax.Array, weights: Any, padding_id: int | None, dtype: Any) -> jax.Array:
+    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
+    return shares if padding_id is None else jnp.where(is_padding(ids, padding_id), 0, shares)
+
+
+@partial(jax.jit, static_argnames=("id_axes", "num_segments"))
+def _sum_rows(
+    rows: jax.Array,
     weights: jax.Array | None,
+    id_axes: int,
     segment_ids: jax.Array | None,
-    combiner: Combiner,
-    padding_id: int | None,
     num_segments: int | None,
 ) -> jax.Array:
-    def by_bag(x: jax.Array) -> jax.Array:
-        if segment_ids is None:
-            return x.sum(axis=ids.ndim - 1)
-        return jax.ops.segment_sum(unsplit(x), unsplit(segment_ids), num_segments)
+    rows = widen(rows) if weights is None else widen(rows) * per_row(weights, rows)
+    if segment_ids is None:
+        return rows.sum(id_axes - 1)
+    return jax.ops.segment_sum(unsplit(rows), unsplit(segment_ids), num_segments)
 
-    dtype = summing_dtype(table.dtype)
-    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
-    if padding_id is not None:
-        shares = jnp.where(is_padding(ids, padding_id), 0, shares)
-    if segment_ids is None and ids.size != 0:
-        row_ids = lookup_ids(ids, len(table), padding_id)
-        sums = sum_bags(table, row_ids, None if weights is None else shares)
-    else:
-        rows = _lookup(table, ids, padding_id, None).astype(dtype)
-        sums = by_bag(rows if weights is None else rows * per_row(shares, rows))
-    if combiner != "sum":
-        totals = per_row(by_bag(shares if combiner == "mean" else shares * shares), sums)
-        divisors = jnp.where(totals == 0, 1, totals)
-        divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
-        sums = sums * jnp.where(totals == 0, 0, 1 / divisors)
-    return sums.astype(table.dtype)
+
+@partial(jax.jit, static_argnames=("combiner", "num_segments"))
+def _divide(
+    sums: jax.Array,
+    shares: jax.Array,
+    combiner: Combiner,
+    segment_ids: jax.Array | None,
+    num_segments: int | None,
+) -> jax.Array:
+    terms = shares if combiner == "mean" else shares * shares
+    totals = per_row(_sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
+    divisors = jnp.where(totals == 0, 1, totals)
+    divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
+    return sums * jnp.where(totals == 0, 0, 1 / divisors)

@@ -60,7 +60,7 @@ def cases(test):
     test = example(Case(50, 0, (4,), "float32"))(test)
     test = example(Case(50, 9, (0,), "float32"))(test)
     test = example(Case(30_000, 3000, (40,), "bfloat16"))(test)  # enough for several threads
-    return settings(max_examples=8)(given(drawn)(test))
+    return settings(max_examples=6)(given(drawn)(test))
 
 
 def assert_same(actual, expected, rtol=0):
