@@ -137,7 +137,7 @@ def read(interpreter: Interpreter, eqn: Equation, table: Value, *indices: Value)
     if by_user:
         scope.note(_ledger.Lookup(table, access.slots))
     by_rows = isinstance(table, Deferred | Rows) and not is_patch(table)
-    # XLA would repeat a one-row read wherever it is used, maybe after the table is written.
+    # XLA would repeat a one-row slice wherever it is used, maybe after the table is written.
     by_rows |= access.slots == 1
     if not interpreter.worth_keeping_sparse(access.slots, access.table):
         scope.note(_ledger.TooSmall(table, access.slots))

@@ -1,6 +1,7 @@
-"""The row operations, as named primitives. No other folder knows the platform or works around XLA.
+"""The row operations, as named primitives.
 
-Each has a plain JAX form, which defines it. `_lowering.py` alone picks a faster one.
+Each has a plain JAX form, which defines it. `_lowering.py` alone picks a faster one, so no code
+that uses them needs to know the platform.
 """
 
 from tensorflow_lite_py.kernels._fusion import fuse

@@ -87,8 +87,8 @@ def _xla_form(kernel: Kernel, avals: Any, target: Target) -> Form:
         write: Form = _xla.set_as_bits if as_bits else _xla.set_unique
         add = partial(_xla.add_unique, write=write)
         return _xla.with_two_slots(write if kernel is set_rows_p else add)
-    if kernel is sum_rows_p and avals[0].size and not (target.cpu or target.split):
-        return _xla.sum_sorted
+    if kernel is sum_rows_p and avals[0].size:
+        return _xla.sum_dropping if target.cpu or target.split else _xla.sum_sorted
     if kernel is sum_squares_p and target.cpu and not target.split:
         return _xla.sum_squares_together
     return kernel.plain

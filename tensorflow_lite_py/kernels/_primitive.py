@@ -25,7 +25,7 @@ class Kernel(core.Primitive):
     multiple_results = True
 
     def __init__(self, name: str, plain: Form, types: Form | None = None) -> None:
-        super().__init__(name)
+        super().__init__(f"tfl_{name}")
         self.plain = plain
         self.def_impl(self._run)
         self.def_abstract_eval(

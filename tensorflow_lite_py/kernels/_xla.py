@@ -1,6 +1,6 @@
-"""The forms that XLA compiles best, and every trick that is played on it.
+"""The forms that XLA compiles best, and the tricks that keep it from copying a table.
 
-tests/kernels/test_xla.py has a test for each, which fails without it.
+tests/kernels/test_xla.py has a test for each trick, which fails without it.
 """
 
 from collections import defaultdict
@@ -76,6 +76,13 @@ def add_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form) -
 def _at_unique(table: jax.Array, ids: jax.Array) -> Any:
     """Each padding slot gets an index of its own, out of range, so a GPU needs no atomics."""
     return table.at[jnp.where(in_range(ids, len(table)), ids, ~lax.iota(ids.dtype, len(ids)))]
+
+
+def sum_dropping(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Any:
+    """Padding is dropped, so it needs no mask."""
+    values = slot_values(operands, layout)
+    sums = jnp.zeros_like(values, shape=(count, *values.shape[1:]))
+    return [sums.at[owners].add(values, mode="drop", wrap_negative_indices=False)]
 
 
 def sum_sorted(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Any:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
@@ -43,6 +44,21 @@ def test_an_update_is_one_launch_for_all_tables_and_holds_no_copy_of_the_rows(na
     # Grouping, and the update. Outside row_sparse, each table then adds its own rows.
     assert program.as_text().count('target="tfl_launch') == (2 if name == "row_sparse" else 2 + 3)
     assert program.memory_analysis().temp_size_in_bytes < 2.6 * 3 * 4096 * 64 * 4
+
+
+def test_a_keras_optimizer_is_fused_too(native):
+    variable, optimizer = keras.Variable(jnp.zeros((1000, 4))), keras.optimizers.Adagrad()
+    optimizer.build([variable])
+
+    @tfl.row_sparse
+    def step(table, state):
+        gradient = jax.grad(lambda table: jnp.sin(table[IDS]).sum())(table)
+        return optimizer.stateless_apply(state, [gradient], [table])
+
+    equations = jax.make_jaxpr(step)(variable.value, [v.value for v in optimizer.variables]).eqns
+    (update,) = [eqn for eqn in equations if eqn.primitive is kernels.launch_p][-1].params["jobs"]
+    assert {jax.lax.sqrt_p, kernels.add_rows_p} <= {eqn.primitive for eqn in update.eqns}
+    assert [aval.shape for aval in update.out_avals] == [(1000, 4)] * 2
 
 
 def test_a_bags_gradient_is_never_spread_over_its_slots(native):
