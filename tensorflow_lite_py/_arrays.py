@@ -1,5 +1,8 @@
 """Argument checks and dtype rules that every op shares."""
 
+import contextlib
+import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 PyTree = Any
+
+_ON_HOST = np.ndarray, np.generic
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -23,11 +28,19 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """For arithmetic that mixes ranks or dtypes on purpose, however strict JAX is set to be."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def summing_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype that sums run in: floats widen to at least float32."""
     if any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
         dtypes = tuple(jnp.float32 if np.dtype(d).itemsize < 4 else d for d in dtypes)
-    return jnp.result_type(*dtypes)
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -47,20 +60,46 @@ def as_floats(value: Any, name: str) -> jax.Array:
     return array
 
 
+def fits(value: Any) -> bool:
+    """False for NumPy integers that JAX would wrap round, in narrowing them to 32 bits."""
+    if not isinstance(value, _ON_HOST) or value.dtype.kind not in "iu" or value.itemsize < 8:
+        return True
+    narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+    return narrow == value.dtype or bool((value.astype(narrow) == value).all())
+
+
+def check_fits(value: Any, name: str) -> None:
+    if not fits(value):
+        narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+        raise ValueError(
+            f"{name} holds {np.extract(value.astype(narrow) != value, value)[0]}, which does not "
+            f"fit {narrow}. Renumber the ids, or turn on jax_enable_x64."
+        )
+
+
+def check_arguments_fit(args: Any, kwargs: Any, is_leaf: Any = None) -> None:
+    for kind, tree in ("args", args), ("kwargs", kwargs):
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
+            check_fits(leaf, kind + jax.tree_util.keystr(path))
+
+
 def as_ids(value: Any, name: str) -> jax.Array:
     """Integer ids of at least 32 bits. Refuses ids that JAX would silently truncate."""
-    if not isinstance(value, jax.Array) and (host := concrete(value)) is not None:
+    try:
+        host = None if isinstance(value, jax.Array) else concrete(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} is ragged. Pad its rows to one length, or flatten it and pass segment_ids."
+        ) from error
+    if host is not None:
         if host.size == 0 and not isinstance(value, np.ndarray):
             host = host.astype(np.int32)  # NumPy takes `[]` for floats
-        if np.issubdtype(host.dtype, np.integer) and host.size:
-            limits = np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype))
-            for extreme in int(host.min()), int(host.max()):
-                if not limits.min <= extreme <= limits.max:
-                    raise ValueError(
-                        f"{name} holds {extreme}, which does not fit {limits.dtype}. "
-                        "Renumber the ids, or turn on jax_enable_x64."
-                    )
-        value = host
+        if host.dtype.kind in "OSUT":
+            raise TypeError(
+                f"{name} must be an array of integers of up to 64 bits, got {reprlib.repr(value)}. "
+                "Map raw ids to row numbers first."
+            )
+        check_fits(value := host, name)
     ids = jnp.asarray(value)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(

@@ -1,6 +1,7 @@
 """Tracing to a jaxpr and walking one, the same way on every supported JAX."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -11,6 +12,13 @@ from jax.extend import core, source_info_util
 from tensorflow_lite_py._arrays import PyTree, is_array
 
 Equation = Any
+
+BACKWARD = "transpose"  # JAX's own label for the equations of a backward pass
+NEEDS_VALUES = (  # what a function raises if it can be run, but not traced
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -34,6 +42,17 @@ def nested_equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Equat
 def must_run(eqn: Equation) -> bool:
     """Whether it matters though no result is used: by an effect, or as a check for `checkify`."""
     return bool(eqn.effects) or (eqn.primitive is lax.gather_p and eqn.invars[0].aval.size == 0)
+
+
+def labelled(label: str) -> AbstractContextManager[Any]:
+    """Labels the block's equations, as `grad` and `vmap` do and as no `named_scope` can."""
+    return source_info_util.transform_name_stack(label)
+
+
+def has_label(eqn: Equation, label: str) -> bool:
+    (wanted,) = source_info_util.NameStack().transform(label).stack
+    stack = eqn.source_info.name_stack.stack
+    return any(type(entry) is type(wanted) and entry == wanted for entry in stack)
 
 
 def dependent_outputs(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:

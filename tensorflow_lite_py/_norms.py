@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import squared_magnitude, summing_dtype
+from tensorflow_lite_py._arrays import promoting, squared_magnitude, summing_dtype
 from tensorflow_lite_py.kernels import add_up, sum_squares
 
 Axes = tuple[int, ...] | None  # None: every axis of every array, down to one scalar
@@ -33,6 +33,7 @@ class Shrinkage(NamedTuple):
     ratio: jax.Array
     step: jax.Array
 
+    @promoting()
     def apply(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.result_type(summing_dtype(x.dtype), self.ratio.dtype))
         return jnp.where(
@@ -50,6 +51,7 @@ def split(x: jax.Array) -> Split:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
+@promoting()
 def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
     """The norm, plain and split. Its derivative is `x / norm`, and 0 at zero."""
     dtype = real_dtype(arrays)
@@ -73,6 +75,7 @@ def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
 
 
 @l2_norm.defjvp
+@promoting()
 def _l2_norm_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
     norm, (mantissa, exponent) = result = l2_norm(primals[0], axes)
     divisor = jnp.where(mantissa == 0, jnp.inf, mantissa)

@@ -1,6 +1,7 @@
 """State that an earlier release stored still loads, by path, and still means the same."""
 
 import json
+import pickle
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorflow_lite_py as tfl
+from tensorflow_lite_py.distribute import MirroredStrategy
 from tests.support import assert_close
 
 STORED = json.loads((Path(__file__).parent / "stored/states_v1.json").read_text())
@@ -36,3 +38,27 @@ def test_metric():
     metric = tfl.metrics.GroupedPrecision()
     state = metric.update(restored("metric", metric.init()), [[1]], [[2]])
     assert_close(metric.compute(state), 80_000.5 / 150_001.5, 2e-7, 0)
+
+
+def unpickled(name):
+    return pickle.loads((Path(__file__).parent / "stored" / name).read_bytes())
+
+
+def test_pickles_of_the_public_objects():
+    stored = unpickled("objects_v1.pickle")
+    variable = stored["variable"]
+    assert (variable.tolist(), variable.name, variable.trainable) == ([1, 2], "v", False)
+    assert stored["slices"].to_dense().tolist() == [0, 7, 0]
+    assert stored["metric"].compute(stored["metric state"]) == 0.5
+    assert stored["adagrad state"].sum_of_squares.tolist() == [9, 9]
+    assert stored["reduction"] is tfl.distribute.Reduction.MEAN
+
+
+def test_pickles_of_variables_on_replicas():
+    """Stored on 16 devices, which are more than there are here."""
+    stored = unpickled("replicas_v1.pickle")
+    MirroredStrategy().run(lambda x: [v.assign_add(x[0]) for v in stored[:2]], jnp.arange(8.0))
+    local_sum, mirrored_mean, table = stored
+    assert (local_sum, mirrored_mean) == (5 + 28, 5 + 3.5)
+    assert (local_sum.trainable, mirrored_mean.trainable) == (False, True)
+    assert table.tolist() == list(range(16))

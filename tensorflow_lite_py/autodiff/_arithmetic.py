@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import vary_alike, vary_over
+from tensorflow_lite_py._arrays import vary_alike, vary_over, widen
 from tensorflow_lite_py._jaxprs import Equation, bind
 from tensorflow_lite_py.autodiff._backgrounds import ELEMENTWISE, after_elementwise
 from tensorflow_lite_py.autodiff._forms import (
@@ -188,7 +188,7 @@ def reshape(interpreter: Interpreter, eqn: Equation, x: Value, *sizes: Value) ->
     return defer(interpreter, eqn, [x], [True], on_rows, _without_base(x))
 
 
-_REDUCERS = {
+REDUCERS = {
     "reduce_sum": lax.reduce_sum,
     "reduce_max": lax.reduce_max,
     "reduce_min": lax.reduce_min,
@@ -201,7 +201,7 @@ def reduce(interpreter: Interpreter, eqn: Equation, x: Value) -> Results:
     aval, axes = eqn.invars[0].aval, tuple(eqn.params["axes"])
     if not interpreter.is_table(aval) or aval.size == 0:
         return None
-    reducer, sums = _REDUCERS[eqn.primitive.name], eqn.primitive.name == "reduce_sum"
+    reducer, sums = REDUCERS[eqn.primitive.name], eqn.primitive.name == "reduce_sum"
     background = _without_base(x)
     if 0 not in axes:
         if sums and not background.is_zero:
@@ -227,8 +227,13 @@ def reduce(interpreter: Interpreter, eqn: Equation, x: Value) -> Results:
         untouched_row = jnp.zeros_like(rows, shape=(1, *aval.shape[1:]))
     untouched = height - touched.sum()
     if sums:
-        rest = untouched.astype(aval.dtype) * reducer(untouched_row, axes)
-        return [reducer(zero_padding(selection.ids, rows, height), axes) + rest]
+        # In 16 bits, the count alone could overflow or be rounded.
+        each, total = (
+            reducer(widen(x), axes)
+            for x in (untouched_row, zero_padding(selection.ids, rows, height))
+        )
+        rest = jnp.where(untouched > 0, untouched.astype(each.dtype) * each, 0)
+        return [(total + rest).astype(aval.dtype)]
     # These reducers ignore repeats, so any row of the table can stand in for padding.
     if slots >= height:
         untouched_row = jnp.where(untouched > 0, untouched_row, rows[touched.argmax()])
@@ -267,7 +272,7 @@ LOOKUP_RULES: dict[str, Rule] = {
 }
 RULES: dict[str, Rule] = {
     **dict.fromkeys(ELEMENTWISE, elementwise),
-    **dict.fromkeys(_REDUCERS, reduce),
+    **dict.fromkeys(REDUCERS, reduce),
     **LOOKUP_RULES,
     "reshape": reshape,
     "squeeze": reshape,

@@ -13,9 +13,10 @@ _LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 _LAZY = "take gradients with tfl.grad, and wrap the optimizer in tfl.optimizers.lazy"
+_NOT_LAZY_YET = "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
 
 
-def blame(site: Site) -> tuple[str, str]:
+def blame(site: Site, reached_lazy: bool) -> tuple[str, str]:
     """Where the dense work comes from, and the remedy."""
     if not site.equations:
         return (
@@ -28,12 +29,12 @@ def blame(site: Site) -> tuple[str, str]:
     if frame := next(filter(_is_users, frames), None):
         code = linecache.getline(frame.file_name, frame.line_num).strip()
         source += f" at {frame.file_name}:{frame.line_num}" + (f": {code}" if code else "")
-    return source, _remedy(frames, primitive, transform)
+    if reached_lazy and transform:
+        return source, _NOT_LAZY_YET
+    return source, _remedy(primitive, transform)
 
 
-def _remedy(frames: list[Any], primitive: str, transform: str | None) -> str:
-    if any(frame.file_name == f"{_PACKAGE}optimizers{os.sep}_lazy.py" for frame in frames):
-        return "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
+def _remedy(primitive: str, transform: str | None) -> str:
     if transform and "decay" in transform:
         return f"weight decay moves every row. Mask it off this table, or {_LAZY}."
     if transform:

@@ -15,7 +15,7 @@ from tensorflow_lite_py.autodiff._blame import blame
 from tensorflow_lite_py.autodiff._forms import Value, aval_of
 from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._report import Report, TableReport
-from tensorflow_lite_py.autodiff._rewrite import interpreter_for
+from tensorflow_lite_py.autodiff._rewrite import interpreter_for, unchecked
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -58,7 +58,8 @@ def explain_traced(
         interpreter = interpreter_for(traced.jaxpr, tracers, Goal.SPEED, ledger)
         interpreter.scope.all_whole(interpreter.run(traced.jaxpr, tracers), interpreter.site)
 
-    jax.make_jaxpr(rehearse)(*traced.inputs)
+    with unchecked():
+        jax.make_jaxpr(rehearse)(*traced.inputs)
     names = _input_names(step, args, kwargs)
     families = _Families(ledger)
     tables = _looked_up(ledger, inputs, families)
@@ -150,7 +151,9 @@ def _table_report(
         names = [eqn.primitive.name for eqn in entry.site.equations]
         return names[-1:] == ["convert_element_type"], entry.site.order
 
-    return TableReport(name, touched, held, False, False, *blame(min(work, key=telling).site))
+    reached_lazy = any(isinstance(e, _ledger.ReachedLazy) for e in entries)
+    cause = blame(min(work, key=telling).site, reached_lazy)
+    return TableReport(name, touched, held, False, False, *cause)
 
 
 def _input_names(step: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:

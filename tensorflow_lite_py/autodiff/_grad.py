@@ -10,16 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py._jaxprs import dependent_outputs, trace
+from tensorflow_lite_py._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
 from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._reach import Reach, reach_of_outputs
 from tensorflow_lite_py.autodiff._rewrite import rewrite
+from tensorflow_lite_py.kernels import mark_untouched
 from tensorflow_lite_py.sparse._indexed_slices import after_reads, from_rows, is_sparse
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def grad(
@@ -78,7 +74,8 @@ def value_and_grad(
         _check_inputs(inputs)
         loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)  # type: ignore[call-overload]
         _check_loss(loss)
-        gradients = _pull_back(pullback, loss, inputs, sparse)
+        with labelled(BACKWARD):
+            gradients = _pull_back(pullback, loss, inputs, sparse)
         # The outputs follow every lookup, so a later in-place update will too.
         outputs = [x for x in jax.tree.leaves((loss, aux)) if isinstance(x, jax.core.Tracer)]
         gradients = jax.tree.map(
@@ -98,21 +95,23 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
     one = jnp.ones_like(loss)
     try:
         traced = trace(lambda pullback, one: jax.tree.leaves(pullback(one)), pullback, one)
-    except _NEEDS_VALUES:  # a custom backward rule that branches on values can only be run
-        gradients, unused = jax.tree.leaves(pullback(one)), [False] * len(choices)
+    except NEEDS_VALUES:  # a custom backward rule that branches on values can only be run
+        gradients, reach = jax.tree.leaves(pullback(one)), [Reach.EVERYWHERE] * len(choices)
     else:
         allowed = [choice is not False for choice in choices]
         gradients = rewrite(traced.jaxpr, traced.inputs, Goal.LOOKUPS, allowed)
-        # Being linear in the cotangent, a gradient that does not depend on it is zero.
-        is_cotangent = [False] * (len(traced.inputs) - 1) + [True]
-        unused = [not flag for flag in dependent_outputs(traced.jaxpr, is_cotangent)]
+        inputs = [Reach.NOWHERE] * (len(traced.inputs) - 1) + [Reach.COTANGENT]
+        reach = reach_of_outputs(traced.jaxpr, inputs)
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
             continue
-        if choices[index] is not True:
+        if choices[index] == "auto" and reach[index] <= Reach.LOOKUPS and np.ndim(gradient):
+            unread = reach[index] is Reach.NOWHERE
+            gradients[index] = jnp.full_like(gradient, -0.0) if unread else mark_untouched(gradient)
+        elif choices[index] is not True:
             gradients[index] = jnp.asarray(gradient)
-        elif unused[index] and np.ndim(gradient) and len(gradient):
+        elif reach[index] is Reach.NOWHERE and np.ndim(gradient) and len(gradient):
             gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
         else:
             raise ValueError(

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from tensorflow_lite_py import kernels
 from tensorflow_lite_py._jaxprs import Equation
+from tensorflow_lite_py.autodiff import _ledger
 from tensorflow_lite_py.autodiff._arithmetic import Results
 from tensorflow_lite_py.autodiff._forms import (
     Form,
@@ -57,6 +60,16 @@ def launch(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results
     return results
 
 
+def on_touched(
+    interpreter: Interpreter, eqn: Equation, x: Value, gradient: Value, *_: Value
+) -> Results:
+    """To the plain step this gradient is dense, and its zeros do not mark rows as untouched."""
+    if not is_row_sparse(gradient) or np.signbit(np.real(gradient.background.fills)).all():
+        return None
+    interpreter.scope.note(_ledger.ReachedLazy(gradient))
+    return [x]
+
+
 def spread_bags(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
     """The bags' gradient, with one row for each bag."""
     aval = eqn.outvars[0].aval
@@ -82,4 +95,5 @@ RULES: dict[str, Rule] = {
     **LOOKUP_RULES,
     **{kernel.name: read for kernel in _READS},
     kernels.sum_squares_p.name: sum_squares,
+    kernels.on_touched_p.name: on_touched,
 }

@@ -40,4 +40,10 @@ class Written(NamedTuple):
     table: Value
 
 
-Entry = Related | Lookup | Touched | DenseWork | TooSmall | Written
+class ReachedLazy(NamedTuple):
+    """`optimizers.lazy` was given this gradient as a dense array."""
+
+    gradient: Value
+
+
+Entry = Related | Lookup | Touched | DenseWork | TooSmall | Written | ReachedLazy

@@ -1,25 +1,28 @@
 """Runs the pass on a jaxpr, from arrays and `IndexedSlices` to arrays and `IndexedSlices`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
 
+from tensorflow_lite_py._arrays import promoting
 from tensorflow_lite_py._jaxprs import nested_equations, opened
 from tensorflow_lite_py.autodiff import _arithmetic, _calls, _kernels, _ledger, _lookups, _loops
 from tensorflow_lite_py.autodiff._forms import Part, Rows, Slots, Value
 from tensorflow_lite_py.autodiff._interpreter import Goal, Interpreter
+from tensorflow_lite_py.autodiff._lazy_rules import LazyRules
 from tensorflow_lite_py.autodiff._scope import summands_of
-from tensorflow_lite_py.kernels import fuse, take_rows, zero_padding
+from tensorflow_lite_py.kernels import fuse
 from tensorflow_lite_py.sparse._indexed_slices import (
     Summands,
     from_summands,
     is_merged,
     is_sparse,
     mark_merged,
+    restricted,
     summands,
-    with_values,
 )
 
 # The rules that decide a gradient's type. Programs rely on that type, so new rules go in `_RULES`.
@@ -31,6 +34,13 @@ _LOOKUP_RULES = (
     | _kernels.LOOKUP_RULES
 )
 _RULES = _arithmetic.RULES | _lookups.RULES | _calls.RULES | _loops.RULES | _kernels.RULES
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """JAX checked the user's code as it traced it. The pass keeps old tracers only as names."""
+    with jax.check_tracer_leaks(False), promoting():
+        yield
 
 
 def interpreter_for(
@@ -55,10 +65,17 @@ def interpreter_for(
 
 
 def rewrite(
-    jaxpr: Any, arguments: Sequence[Any], goal: Goal, may_be_sparse: Sequence[bool] | None = None
+    jaxpr: Any,
+    arguments: Sequence[Any],
+    goal: Goal,
+    may_be_sparse: Sequence[bool] | None = None,
+    lazy: LazyRules | None = None,
 ) -> list[Any]:
     """Evaluates `jaxpr`. An output marked in `may_be_sparse` is an `IndexedSlices` if it can be."""
     interpreter = interpreter_for(jaxpr, arguments, goal)
+    if lazy:
+        rules = {**interpreter.rules, **lazy.rules}
+        interpreter = Interpreter(rules, interpreter.heights | lazy.heights, goal)
     if not interpreter.heights:
         return core.jaxpr_as_fun(jaxpr)(*arguments)
     inner, constants = opened(jaxpr)
@@ -72,18 +89,23 @@ def rewrite(
     merged_in = [is_sparse(x) and is_merged(x) for x in arguments]
     merged_out = [False] * len(may_be_sparse)  # a flag that pytrees do not carry
 
-    def evaluate(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    def evaluate(
+        constants: Sequence[Any], arguments: Sequence[Any], without: Collection[str] = ()
+    ) -> list[Any]:
         @fuse
         def run() -> list[Any]:
             fresh = interpreter.child()
+            fresh.rules = {name: rule for name, rule in fresh.rules.items() if name not in without}
             values = list(map(_as_form, arguments, inner.invars, merged_in))
             results = fresh.run(inner, values, constants=constants)
             outputs, merged_out[:] = _as_outputs(fresh, results, may_be_sparse)
             return outputs
 
+        with unchecked():
+            results = run()
         return [
             from_summands(x, var.aval.shape) if isinstance(x, Summands) else x
-            for x, var in zip(run(), inner.outvars, strict=True)
+            for x, var in zip(results, inner.outvars, strict=True)
         ]
 
     def marked(outputs: list[Any]) -> list[Any]:
@@ -95,14 +117,16 @@ def rewrite(
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
     # rewritten program gets the derivative of the original one.
     def original(constants: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        if lazy:  # the dense program is another optimizer
+            return evaluate(constants, arguments, without=_calls.CUSTOM_CALLS)
         dense = [x.to_dense() if is_sparse(x) else x for x in arguments]
         outputs = list(jax.core.eval_jaxpr(inner, constants, *dense))
         if any(may_be_sparse):
             patterns = evaluate(*jax.lax.stop_gradient((constants, arguments)))
-            outputs = list(map(_restricted, outputs, patterns))
+            outputs = list(map(restricted, outputs, patterns))
         return outputs
 
-    differentiable = jax.custom_jvp(evaluate)
+    differentiable = jax.custom_jvp(lambda constants, arguments: evaluate(constants, arguments))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
     return marked(differentiable(list(constants), list(arguments)))
 
@@ -125,11 +149,3 @@ def _as_outputs(
             outputs[index] = summands_of(parts, value.aval)
             merged[index] = len(parts) == 1 and parts[0].slots.merged
     return interpreter.scope.all_whole(outputs, interpreter.site), merged
-
-
-def _restricted(dense: jax.Array, pattern: Any) -> Any:
-    """`dense` in the slots of `pattern`, if that is an `IndexedSlices`."""
-    if not is_sparse(pattern):
-        return dense
-    ids = (merged := pattern.coalesce()).indices
-    return with_values(merged, zero_padding(ids, take_rows(dense, ids), len(dense)))

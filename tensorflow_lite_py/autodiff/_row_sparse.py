@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
+from tensorflow_lite_py._arrays import check_arguments_fit
 from tensorflow_lite_py._jaxprs import trace
 from tensorflow_lite_py.autodiff._explain import explain_traced
 from tensorflow_lite_py.autodiff._interpreter import Goal
@@ -34,6 +35,7 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
+        check_arguments_fit(args, kwargs)
         traced = trace(functools.partial(_call_unchanging, step), args, kwargs)
         if strict:
             report = explain_traced(step, traced, args, kwargs)

@@ -1,5 +1,6 @@
 """How the replicas' values combine."""
 
+import contextlib
 import enum
 from collections.abc import Hashable
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tensorflow_lite_py._arrays import PyTree, summing_dtype
+from tensorflow_lite_py._jaxprs import labelled
 from tensorflow_lite_py.kernels import gather_across
 from tensorflow_lite_py.sparse._indexed_slices import (
     IndexedSlices,
@@ -16,6 +18,8 @@ from tensorflow_lite_py.sparse._indexed_slices import (
     is_batched,
     is_sparse,
 )
+
+ADDS_REPLICAS = "sum_over_replicas"  # labels the equations of a `Reduction.SUM`
 
 
 class Reduction(enum.Enum):
@@ -52,7 +56,8 @@ def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTre
             return jax.vmap(lambda one: reduce_leaf(path, one))(leaf)
         return _reduce_rows(leaf, reduction, axis_name)
 
-    return jax.tree.map_with_path(reduce_leaf, tree, is_leaf=is_sparse)
+    with labelled(ADDS_REPLICAS) if reduction is Reduction.SUM else contextlib.nullcontext():
+        return jax.tree.map_with_path(reduce_leaf, tree, is_leaf=is_sparse)
 
 
 def _reduce_dense(x: jax.Array, reduction: Reduction, axis_name: Hashable) -> jax.Array:

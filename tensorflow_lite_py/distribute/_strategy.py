@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py._arrays import PyTree, check_arguments_fit, is_array
 from tensorflow_lite_py.distribute._reduction import Reduction
 from tensorflow_lite_py.distribute._replicas import (
     Mirrored,
@@ -23,6 +23,7 @@ from tensorflow_lite_py.distribute._replicas import (
     is_local,
     split,
 )
+from tensorflow_lite_py.distribute._summed_once import check_summed_once
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._frame import Frame, current_frame
 from tensorflow_lite_py.eager._function import Function, is_traced
@@ -101,6 +102,7 @@ class MirroredStrategy:
                 "eagerly or inside a tfl.function."
             )
         self._check_divides(args, kwargs)
+        check_arguments_fit(args, kwargs, is_variable)
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
         arrays = [split(x, self.mesh) if x.ndim else x for x in leaves if is_array(x)]
         specs = [self._spec(x.ndim > 0) for x in arrays]
@@ -128,6 +130,7 @@ class MirroredStrategy:
 
         mapped = jax.shard_map(on_replica, mesh=self.mesh, in_specs=(specs,), out_specs=None)
         jax.eval_shape(mapped, arrays)
+        check_summed_once(programs[0].jaxpr)
         frame.created += replica.created
         return programs[0]
 

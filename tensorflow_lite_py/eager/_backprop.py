@@ -10,8 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from tensorflow_lite_py._arrays import vary_alike
-from tensorflow_lite_py.eager._pullbacks import Pullback
-from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices, from_rows, is_sparse
+from tensorflow_lite_py.autodiff._reach import Reach
+from tensorflow_lite_py.eager._pullbacks import Gradients, Pullback
+from tensorflow_lite_py.kernels import mark_untouched
+from tensorflow_lite_py.sparse._indexed_slices import (
+    IndexedSlices,
+    from_rows,
+    is_sparse,
+    showing_overflow,
+)
 
 _clock = itertools.count()
 _add = jax.jit(lambda a, b: a + b, inline=True)  # dispatches faster than jnp.add
@@ -30,7 +37,7 @@ Node = tuple[Op, int]  # an op, and the position of one of its outputs
 
 
 def _pass_on(cotangents: dict[int, Any], wanted: tuple[bool, ...]) -> list[Any]:
-    return [cotangents[0]] * len(wanted)
+    return Gradients([cotangents[0]] * len(wanted), (Reach.COTANGENT,) * len(wanted))
 
 
 def now() -> int:
@@ -70,27 +77,34 @@ def backpropagate(seeds: Sequence[tuple[Node, Any]], sources: Sequence[Node | No
 
     sums: dict[Op, dict[int, _Sum]] = {}
 
-    def add(node: Node, cotangent: Any) -> None:
+    def add(node: Node, cotangent: Any, by_lookups: bool = False) -> None:
         outputs = sums.setdefault(node[0], {})
         if node[1] not in outputs:
             outputs[node[1]] = _Sum()
-        outputs[node[1]].add(cotangent)
+        outputs[node[1]].add(cotangent, by_lookups)
 
     for node, cotangent in seeds:
         add(node, cotangent)
     for op in reversed(ops):
         if op not in sums:
             continue
-        cotangents = {position: terms.total() for position, terms in sums.pop(op).items()}
-        for position, cotangent in cotangents.items():
+        cotangents, marked_up_to = {}, Reach.COTANGENT
+        for position, terms in sums.pop(op).items():
+            total = cotangents[position] = terms.total()
+            if not terms.by_lookups:
+                marked_up_to = Reach.LOOKUPS
             if (op, position) in results:
-                results[op, position] = cotangent
+                marks = terms.by_lookups and not is_sparse(total) and total.ndim
+                results[op, position] = mark_untouched(total) if marks else total
         if op in after_sources:
             wanted = tuple(node in results or node[0] in after_sources for node in op.inputs)
             gradients = op.pullback(cotangents, wanted)
-            for node, gradient, keep in zip(op.inputs, gradients, wanted, strict=True):
+            reach = getattr(gradients, "reach", None) or [Reach.EVERYWHERE] * len(wanted)
+            for node, gradient, keep, extent in zip(
+                op.inputs, gradients, wanted, reach, strict=True
+            ):
                 if keep and gradient is not None:
-                    add(node, gradient)
+                    add(node, gradient, extent <= marked_up_to)
     return [results[source] for source in sources]
 
 
@@ -123,17 +137,19 @@ def _ancestors(ops: Iterable[Op]) -> list[Op]:
 class _Sum:
     """Dense terms are added as they come. Sparse ones are joined once, which keeps that linear."""
 
-    __slots__ = ("dense", "sparse")
+    __slots__ = ("by_lookups", "dense", "sparse")
 
     def __init__(self) -> None:
         self.dense: Any = None
         self.sparse: list[IndexedSlices] = []
+        self.by_lookups = True  # every term is zero but for what was looked up
 
-    def add(self, term: Any) -> None:
+    def add(self, term: Any, by_lookups: bool) -> None:
         if is_sparse(term):
             self.sparse.append(term)
         else:
             self.dense = term if self.dense is None else _add(self.dense, term)
+            self.by_lookups &= by_lookups
 
     def total(self) -> Any:
         if not self.sparse:
@@ -145,4 +161,5 @@ class _Sum:
 @jax.jit
 def _joined(terms: list[IndexedSlices]) -> IndexedSlices:
     ids = jnp.concatenate(vary_alike(*(term.indices for term in terms)))
-    return from_rows(ids, jnp.concatenate([term.values for term in terms]), terms[0].dense_shape)
+    values = jnp.concatenate([term.values for term in terms])
+    return showing_overflow(from_rows(ids, values, terms[0].dense_shape))

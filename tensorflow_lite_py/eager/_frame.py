@@ -39,8 +39,13 @@ class Frame:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         self.trace.parent_trace = _tracing.current_trace()
-        with _as_current(self), _tracing.under(self.trace):
-            yield
+        try:
+            with _as_current(self), _tracing.under(self.trace):
+                yield
+        finally:  # no tracer may outlive its trace
+            self.trace.parent_trace = None
+            self.written.clear()
+            self.initial.clear()
 
     def stored(self, variable: Variable) -> jax.Array:
         if variable in self.written:

@@ -11,12 +11,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 
-from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py._arrays import PyTree, check_arguments_fit, fits, is_array
+from tensorflow_lite_py._jaxprs import nested_equations
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._frame import Frame, current_frame
 from tensorflow_lite_py.eager._program import Program, stage
-from tensorflow_lite_py.eager._variable import is_variable, locked, writing
+from tensorflow_lite_py.eager._variable import is_variable, locked, may_donate, writing
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
@@ -59,12 +61,15 @@ class Function:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._fn, self._donate)  # a copy compiles for its own Variables
+
     def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
         if current_frame() is not None or _tracing.surroundings().base is not _tracing.EAGER:
             return jax.tree.map(lambda read: read, self._fn(*args, **kwargs))  # already compiling
         compiled, arguments = self._compiled_for(args, kwargs)
         if _tracing.current_trace() is _tracing.EAGER:
-            return compiled.call_eagerly(arguments, self._donate)
+            return compiled.call_eagerly(arguments, self._donate and may_donate())
         return compiled.call_transformed(arguments)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -75,6 +80,8 @@ class Function:
     def _compiled_for(self, args: Any, kwargs: Any) -> tuple[_Compiled, list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
         arguments = list(filter(is_traced, leaves))
+        if not all(map(fits, arguments)):
+            check_arguments_fit(args, kwargs, is_variable)
         owners = tuple(_identity(x) for x in leaves if not (is_traced(x) or _is_option(x)))
         differentiated = _tracing.may_be_differentiated()
         key = (
@@ -136,12 +143,14 @@ class _Compiled:
             return [by_variable[v] for v in writes], outputs
 
         self._jitted = {False: jax.jit(tfl_function), True: jax.jit(tfl_function, donate_argnums=0)}
+        names = {eqn.primitive.name for eqn in nested_equations(program.jaxpr)}
+        self._calls_back = any(name.endswith("_callback") for name in names)
 
     def call_eagerly(self, arguments: Sequence[Any], donate: bool) -> PyTree:
         with locked(self._all):
             read = [v._stored() for v in self._only_read]
             old = [v._owned() if donate else v._stored() for v in self._updated]
-            new, outputs = self._jitted[bool(donate)](old, read, self._captured, arguments)
+            new, outputs = self._run(bool(donate), old, read, arguments)
             if not donate:
                 jax.block_until_ready((new, outputs))
             for variable, stored in zip(self._writes, new, strict=True):
@@ -151,13 +160,31 @@ class _Compiled:
     def call_transformed(self, arguments: Sequence[Any]) -> PyTree:
         """Under a tape, `vmap` or `grad`, which may keep the old values: nothing is donated."""
         with locked(self._all):
-            old, read = ([v._read(raw=True) for v in vs] for vs in (self._updated, self._only_read))
-            new, outputs = self._jitted[False](old, read, self._captured, arguments)
+            old = [v._read(raw=True) for v in self._updated]
+            lend = _tracing.only_tapes_listen()
+            read = [v._read(raw=True, lend=lend) for v in self._only_read]
+            new, outputs = self._run(False, old, read, arguments)
+            # A tape keeps a table only if the gradient needs all of it, as a lookup's does not.
+            lent, shapes = list(map(weakref.ref, read)), {jnp.shape(x) for x in (*new, *outputs)}
+            del read
+            for variable, value in zip(self._only_read, lent, strict=True):
+                variable._shared |= value() is not None or variable._stored().shape in shapes
             with writing(self._writes, new):
                 jax.block_until_ready(new)
                 for variable, stored in zip(self._writes, new, strict=True):
                     variable._commit(stored, shared=True)
         return self._program.rebuild(outputs)
+
+    def _run(self, donate: bool, old: Any, read: Any, arguments: Sequence[Any]) -> Any:
+        if not self._calls_back:
+            return self._jitted[donate](old, read, self._captured, arguments)
+        try:
+            for variable in self._all:
+                variable._awaits_callback = True
+            return jax.block_until_ready(self._jitted[donate](old, read, self._captured, arguments))
+        finally:
+            for variable in self._all:
+                variable._awaits_callback = False
 
     def lower(self, arguments: Sequence[Any], donate: bool) -> jax.stages.Lowered:
         old, read = ([v._stored() for v in vs] for vs in (self._updated, self._only_read))

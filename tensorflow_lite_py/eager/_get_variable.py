@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from tensorflow_lite_py._arrays import is_array
+from tensorflow_lite_py._arrays import concrete, is_array
 from tensorflow_lite_py.eager._scopes import Getter, Reuse, current_scope
 from tensorflow_lite_py.eager._store import (
     Regularizer,
@@ -150,7 +150,7 @@ def _create(
     sharding = _location(caching_device, name)
 
     def checked(value: Any) -> jax.Array:
-        value = jnp.asarray(value, dtype)
+        value = _converted(value, dtype, name)
         if shape is not None and value.shape != shape:
             raise ValueError(
                 f"Variable {name!r} has shape {shape}, but its initializer gave {value.shape}."
@@ -172,6 +172,28 @@ def _create(
     if regularizer is not None:
         store._regularizers.append((variable, regularizer))
     return variable
+
+
+def _converted(value: Any, dtype: Any, name: str) -> jax.Array:
+    """Floats may be rounded to a float. Nothing else may be lost."""
+    value = jax.tree.map(lambda read: read, value)
+    from_floats = jnp.issubdtype(dtype, jnp.floating) and not jnp.iscomplexobj(value)
+    if from_floats or jnp.issubdtype(dtype, jnp.complexfloating):
+        return jnp.asarray(value, dtype)
+    if getattr(value, "dtype", None) == dtype:
+        return jnp.asarray(value)
+    if (host := concrete(value)) is None:
+        exact = np.can_cast(jnp.asarray(value).dtype, dtype, "same_kind")
+    else:
+        with np.errstate(invalid="ignore"):
+            value = host.real.astype(dtype)
+        exact = bool((value == host).all())
+    if not exact:
+        raise TypeError(
+            f"Variable {name!r} is {dtype}, which cannot hold what its initializer gave. Round "
+            "and cast the initializer, or change dtype."
+        )
+    return jnp.asarray(value, dtype)
 
 
 def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py._jaxprs import nested_equations
+from tensorflow_lite_py._arrays import PyTree, promoting
+from tensorflow_lite_py._jaxprs import trace
 from tensorflow_lite_py.eager._frame import current_frame, eagerly
 from tensorflow_lite_py.eager._function import Function
 from tensorflow_lite_py.eager._names import distinct_names, path_name
@@ -21,11 +21,11 @@ from tensorflow_lite_py.eager._variable import (
     Variable,
     is_differentiable,
     is_variable,
-    locked,
+    pinned,
     writing,
 )
-from tensorflow_lite_py.optimizers import _lazy
 from tensorflow_lite_py.optimizers._sparse import as_transform, sparse
+from tensorflow_lite_py.optimizers._state_layout import held_gradients, owned_by
 from tensorflow_lite_py.sparse._indexed_slices import is_sparse
 
 _BUILDING = threading.RLock()
@@ -111,9 +111,9 @@ class _Step:
         with (
             contextlib.nullcontext() if traced else eagerly(),
             placing(_beside(variables)),
-            locked(variables),
+            pinned(variables) as values,
         ):
-            state = tx.init({key: v._read(lend=True) for v, key in self.keys.items()})
+            state = tx.init(dict(zip(names, values, strict=True)))
             leaves, structure = jax.tree.flatten_with_path(state)
             self.structure: Any = structure
             del state
@@ -135,22 +135,43 @@ class _Step:
         params = {key: frame.load(variable) for variable, key in self.keys.items()}
         skipped = params.keys() - gradients.keys()
         gradients = frame.summed(gradients) | {key: jnp.zeros_like(params[key]) for key in skipped}
-        state = jax.tree.unflatten(self.structure, map(frame.load, self.slots))
+        old = {slot: frame.load(slot) for slot in self.slots}
+        state = jax.tree.unflatten(self.structure, old.values())
+        owners = owned_by(self._tx.init, params, skipped) if skipped else {}
+        pending = _pending(state, owners)
         arguments = gradients, state, params, extra_args
         updates, state = _updater(self._tx, *arguments)(*arguments)
-        new = {
-            variable: (params[key] + updates[key]).astype(variable.dtype)
-            for variable, key in self.keys.items()
-            if key not in skipped and updates[key] is not None
-        }
+
+        with promoting():
+            stepped: list[tuple[Variable, str | None, Any, Any]] = [
+                (variable, key, params[key], params[key] + updates[key])
+                for variable, key in self.keys.items()
+                if updates[key] is not None
+            ]
         new_slots = self.structure.flatten_up_to(state)
         for slot, path, value in zip(self.slots, self._paths, new_slots, strict=True):
-            if not any(getattr(part, "key", None) in skipped for part in path):
-                new[slot] = jnp.asarray(value, slot.dtype)
+            stepped.append((slot, owners.get(path), old[slot], value))
+        new = {}
+        for variable, key, before, after in stepped:
+            after = jnp.asarray(after, variable.dtype)
+            if key in pending:
+                new[variable] = jnp.where(pending[key], after, before)
+            elif key not in skipped:
+                new[variable] = after
         for variable, value in new.items():
             variable._check_type(value, "The transform's result")
         for variable, value in new.items():
             frame.store(variable, value)
+
+
+def _pending(state: PyTree, owners: dict[Any, str]) -> dict[str, jax.Array]:
+    """For each skipped Variable, whether an earlier gradient of it is still to be applied."""
+    held = {id(x) for _, tree in held_gradients(state) for x in jax.tree.leaves(tree)}
+    pending: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if path in owners and id(leaf) in held:
+            pending[owners[path]] = pending.get(owners[path], False) | (leaf != 0).any()
+    return pending
 
 
 def _beside(variables: list[Variable]) -> Placement:
@@ -164,8 +185,8 @@ def _beside(variables: list[Variable]) -> Placement:
 def _updater(tx: Any, gradients: PyTree, *rest: Any) -> Any:
     """`tx`'s update, inside `sparse` if it cannot take these gradients bare.
 
-    Bare comes first because `sparse` would show a `lazy` transform dense gradients. That is safe:
-    a stock transform that meets an `IndexedSlices` is right, or raises.
+    Bare comes first because it is quicker, and because `tx` may be written for `IndexedSlices`.
+    That is safe: a stock transform that meets one is right, or raises.
     """
 
     def update_of(tx: Any) -> Any:
@@ -174,23 +195,10 @@ def _updater(tx: Any, gradients: PyTree, *rest: Any) -> Any:
     if not any(map(is_sparse, gradients.values())):
         return update_of(tx)
     try:
-        jax.eval_shape(lambda: update_of(tx)(gradients, *rest))
+        trace(update_of(tx), gradients, *rest)
         return update_of(tx)
-    except Exception as error:
-        refusal = error
-
-    def on_dense() -> PyTree:
-        dense = {key: x.to_dense() if is_sparse(x) else x for key, x in gradients.items()}
-        return update_of(tx)(dense, *rest)
-
-    equations = nested_equations(jax.make_jaxpr(on_dense)())
-    tracebacks = filter(None, (eqn.source_info.traceback for eqn in equations))
-    if any(f.file_name == _lazy.__file__ for traceback in tracebacks for f in traceback.frames):
-        raise ValueError(
-            "This transform holds tfl.optimizers.lazy but cannot take IndexedSlices, so it would "
-            f"not be lazy. Put the whole chain inside lazy(...). The cause: {refusal}"
-        ) from refusal
-    return update_of(sparse(tx))
+    except Exception:
+        return update_of(sparse(tx))
 
 
 def _distinct(variables: Iterable[Any]) -> list[Variable]:

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,31 @@ class Placement:
         if self.sharding is None or (stored.committed and _alike(stored, self.sharding)):
             return stored
         return jax.device_put(stored, self.sharding)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices do not pickle, so a mesh is stored as their ids."""
+        mesh, others = self.sharding.mesh, {k: x for k, x in vars(self).items() if k != "sharding"}
+        types = [axis_type.name for axis_type in mesh.axis_types]
+        layout = mesh.device_ids.tolist(), mesh.axis_names, types, tuple(self.sharding.spec)
+        return _unpickle, (type(self), others, *layout)
+
+    def __deepcopy__(self, memo: Any) -> Placement:
+        return self
+
+
+def _unpickle(
+    kind: type[Placement], others: dict[str, Any], ids: Any, names: Any, types: Any, spec: Any
+) -> Placement:
+    """Where the devices are other ones, replicas use all that there are, and a table is whole."""
+    by_id = {device.id: device for device in jax.devices()}
+    if by_id.keys() >= set(np.ravel(ids)):
+        devices = np.vectorize(by_id.get, [object])(ids)
+    elif kind is Placement:
+        return ANYWHERE
+    else:
+        devices = np.array(jax.devices())
+    mesh = jax.sharding.Mesh(devices, names, tuple(jax.sharding.AxisType[name] for name in types))
+    return kind(jax.sharding.NamedSharding(mesh, jax.P(*spec)), **others)
 
 
 def _alike(array: jax.Array, sharding: Any) -> bool:

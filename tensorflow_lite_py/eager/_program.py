@@ -79,13 +79,13 @@ class Program:
 
 def stage(function: Callable[..., PyTree], arguments: Sequence[Any], frame: Frame) -> Program:
     """Traces `function(*arguments)` once. It finds its Variables as it goes."""
-    rebuilders = []
+    found = []
 
     def traced(*arguments: Any) -> list[Any]:
         with frame.entered():
             arrays, rebuild = split_arrays(function(*arguments))
-        rebuilders.append(rebuild)
-        return [*arrays, *frame.written.values(), *frame.initial.values()]
+            found.append((list(frame.written), list(frame.initial), rebuild))
+            return [*arrays, *frame.written.values(), *frame.initial.values()]
 
     jaxpr, constants = opened(jax.make_jaxpr(traced)(*arguments))
     if frame.differentiated:
@@ -95,7 +95,7 @@ def stage(function: Callable[..., PyTree], arguments: Sequence[Any], frame: Fram
         if frame.entries.get(stand_in.variable) is not stand_in:
             stand_in.full_lower()  # it slipped past the frame, so might mean a value written since
     reads = list(dict.fromkeys(x.variable for x in stand_ins))
-    return Program(jaxpr, constants, reads, list(frame.written), list(frame.initial), rebuilders[0])
+    return Program(jaxpr, constants, reads, *found[0])
 
 
 def _is_captured(constant: Any) -> bool:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend import core
 from jax.interpreters import ad
 
-from tensorflow_lite_py._jaxprs import opened
 from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._reach import Reach, reach_of_outputs
 from tensorflow_lite_py.autodiff._rewrite import rewrite
 from tensorflow_lite_py.eager._custom_rules import check_custom_rules
 from tensorflow_lite_py.eager._tracing import StandIn, captured_by, symbolic_zero
@@ -22,6 +20,22 @@ from tensorflow_lite_py.sparse._indexed_slices import is_sparse
 # pullback({output position: cotangent}, wanted) -> a gradient or None for each followed operand
 Pullback = Callable[[dict[int, Any], tuple[bool, ...]], Sequence[Any]]
 Linearized = tuple[Sequence[Any], Sequence[int], Pullback]  # the outputs; which are floats
+
+
+@jax.tree_util.register_pytree_node_class
+class Gradients(list[Any]):
+    """What a pullback returns, if it knows how far each gradient reaches."""
+
+    def __init__(self, gradients: Iterable[Any], reach: tuple[Reach, ...]) -> None:
+        super().__init__(gradients)
+        self.reach = reach
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Reach, ...]]:
+        return list(self), self.reach
+
+    @classmethod
+    def tree_unflatten(cls, reach: tuple[Reach, ...], gradients: Iterable[Any]) -> Gradients:
+        return cls(gradients, reach)
 
 
 class NotDifferentiable(Exception):
@@ -105,8 +119,10 @@ class _Plan:
                 constant.full_lower()
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
-        supply = (None if zero else x for x, zero in zip(gradients, _zeros(jaxpr), strict=True))
-        return [next(supply) if keep else None for keep in wanted]
+        given = [Reach.NOWHERE] * len(residuals) + [Reach.COTANGENT] * len(cotangents)
+        supply = zip(gradients, reach_of_outputs(jaxpr, given), strict=True)
+        pairs = [next(supply) if keep else (None, Reach.NOWHERE) for keep in wanted]
+        return Gradients((x if reach else None for x, reach in pairs), tuple(r for _, r in pairs))
 
 
 @functools.lru_cache(maxsize=2048)
@@ -143,17 +159,3 @@ def _vjp(
 
 def _with_zeros(cotangents: dict[int, Any], types: dict[int, Any]) -> dict[int, Any]:
     return {i: cotangents[i] if i in cotangents else symbolic_zero(t) for i, t in types.items()}
-
-
-def _zeros(closed: Any) -> list[bool]:
-    """Which outputs are the zeros that JAX gives an operand that is not connected."""
-    jaxpr = opened(closed)[0]
-    zeros: set[int] = set()
-
-    def is_zero(atom: Any) -> bool:
-        return not np.any(atom.val) if isinstance(atom, core.Literal) else id(atom) in zeros
-
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("broadcast_in_dim", "pvary") and is_zero(eqn.invars[0]):
-            zeros.add(id(eqn.outvars[0]))
-    return list(map(is_zero, jaxpr.outvars))

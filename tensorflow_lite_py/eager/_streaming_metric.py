@@ -14,7 +14,7 @@ from tensorflow_lite_py.eager._names import distinct_names, joined, path_name
 from tensorflow_lite_py.eager._placement import default_placement, placing
 from tensorflow_lite_py.eager._scopes import current_scope
 from tensorflow_lite_py.eager._store import collection_names, current_store
-from tensorflow_lite_py.eager._variable import Variable, assign_all, writing
+from tensorflow_lite_py.eager._variable import Variable, assign_all, locked, writing
 
 
 class StreamingMetric:
@@ -89,21 +89,32 @@ class StreamingMetric:
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Counts one more batch. The arguments are those of the metric's `update`."""
         args, kwargs = jax.tree.map(lambda read: read, (args, kwargs))
-        with writing(self._variables, args, kwargs) as frame:
-            if frame and not all(map(frame.adds_up, self._variables)):
-                raise ValueError(
-                    f"The metric {self.name!r} has one state for all replicas. Make it inside "
-                    "strategy.scope(), which gives each replica its own."
-                )
-            self._assign(self.metric.update(self._state(), *args, **kwargs))
+        # The metric may read other Variables, so it runs unlocked, and again if it lost a race.
+        while True:
+            with writing(self._variables, args, kwargs) as frame:
+                if frame and not all(map(frame.adds_up, self._variables)):
+                    raise ValueError(
+                        f"The metric {self.name!r} has one state for all replicas. Make it inside "
+                        "strategy.scope(), which gives each replica its own."
+                    )
+                state, before = self._state(), [variable._array for variable in self._variables]
+            with writing(self._variables, lock=False):
+                state = self.metric.update(state, *args, **kwargs)
+            with writing(self._variables):
+                if frame or all(
+                    v._array is x for v, x in zip(self._variables, before, strict=True)
+                ):
+                    return self._assign(state)
 
     def result(self) -> jax.Array:
         """The value over everything counted since the last `reset`, by every replica."""
-        state, frame = self._state(), current_frame()
+        frame = current_frame()
+        with locked(() if frame else self._variables):  # so that no update is seen half done
+            state = self._state()
         return self.metric.compute(frame.summed(state) if frame else state)
 
     def reset(self) -> None:
-        with writing(self._variables):
+        with writing(self._variables, lock=False):
             self._assign(self.metric.init())
 
     def _state(self) -> PyTree:

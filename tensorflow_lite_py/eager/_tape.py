@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from tensorflow_lite_py._arrays import PyTree, vary_over, varying_axes
+from tensorflow_lite_py._jaxprs import BACKWARD, labelled
 from tensorflow_lite_py.eager import _backprop, _tracing
 from tensorflow_lite_py.eager._backprop import Node
 from tensorflow_lite_py.eager._frame import current_frame
 from tensorflow_lite_py.eager._recorder import spare_recorder
 from tensorflow_lite_py.eager._variable import is_differentiable, is_variable
-from tensorflow_lite_py.sparse._indexed_slices import after_reads, is_sparse
+from tensorflow_lite_py.sparse._indexed_slices import after_reads, is_sparse, with_values
 
 Unconnected = Literal["none", "zero"]
 
@@ -59,8 +60,8 @@ class GradientTape:
 
     def __exit__(self, *exception: Any) -> None:
         block, self._block = self._block, None
+        block.__exit__(*exception)  # first: after an interrupt here, JAX must have a whole trace
         self._recorder.recording, self._recorder.parent_trace = False, None
-        block.__exit__(*exception)
 
     def __del__(self) -> None:
         if self._block is None and hasattr(self, "_recorder"):
@@ -120,7 +121,7 @@ class GradientTape:
                 weights = layout.flatten_up_to(output_gradients)
             except ValueError as error:
                 raise ValueError(f"output_gradients must match target: {error}") from None
-        with self._paused():
+        with self._paused(), labelled(BACKWARD):
             seeds = [
                 (self._target_node(x), _seed(x, w)) for x, w in zip(targets, weights, strict=True)
             ]
@@ -128,10 +129,12 @@ class GradientTape:
             traced = [x for x in targets if isinstance(x, jax.core.Tracer)]
             for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
                 if gradient is None and unconnected_gradients == "zero":
-                    gradients[index] = jnp.zeros_like(jnp.asarray(source))
+                    gradients[index] = _untouched(source)
                 elif is_sparse(gradient):
                     # The target follows every lookup, so a later in-place update will too.
-                    gradients[index] = after_reads(gradient, traced)
+                    gradients[index] = after_reads(_conjugate(gradient), traced)
+                else:
+                    gradients[index] = _conjugate(gradient)
         return structure.unflatten(self._finish(gradients))
 
     def jacobian(
@@ -144,7 +147,7 @@ class GradientTape:
         def one_row(weights: jax.Array) -> list[Any]:
             seeds = [(node, _seed(target, weights.reshape(target.shape)))] if node else []
             gradients = _backprop.backpropagate(seeds, nodes)
-            return [x.to_dense() if is_sparse(x) else x for x in gradients]
+            return [_conjugate(x.to_dense() if is_sparse(x) else x) for x in gradients]
 
         with self._paused():
             jacobians = jax.vmap(one_row)(jnp.eye(math.prod(target.shape), dtype=target.dtype))
@@ -240,7 +243,20 @@ def _seed(target: Any, weights: Any) -> jax.Array:
         raise ValueError(
             f"output_gradients must have its target's shape, {target.shape}; got {weights.shape}."
         )
+    weights = _conjugate(weights)
     return weights if is_variable(target) else vary_over(weights, varying_axes(target))
+
+
+def _conjugate(x: Any) -> Any:
+    """Between JAX's convention and TensorFlow's, in which minus the gradient points downhill."""
+    if x is None or x.dtype.kind != "c":
+        return x
+    return with_values(x, x.values.conj()) if is_sparse(x) else x.conj()
+
+
+def _untouched(source: Any) -> jax.Array:
+    """Zeros, on whose rows `optimizers.lazy` takes no step."""
+    return jnp.full_like(jnp.asarray(source), -0.0 if source.ndim else 0)
 
 
 @jax.jit

@@ -144,8 +144,9 @@ class Interceptor(jax.core.Trace):
         trees = []
 
         def call(*operands: Any) -> list[Any]:
-            trees.append(primitive.bind(*operands, subfuns=(body,), **params))
-            return list(trees[0])
+            results = primitive.bind(*operands, subfuns=(body,), **params)
+            trees.append(results.update([None] * len(results)))  # its structure, with no tracer
+            return list(results)
 
         with under(self):
             jaxpr, constants = opened(jax.make_jaxpr(call)(*operands))
@@ -182,6 +183,14 @@ def may_be_differentiated() -> bool:
     while type(trace).__name__ == "BatchTrace":
         trace = trace.parent_trace
     return trace is not base
+
+
+def only_tapes_listen() -> bool:
+    """Whether no `vmap` or `grad` is under way, since the innermost trace that builds a jaxpr."""
+    trace = current_trace()
+    while isinstance(trace, Interceptor) and trace.listens:
+        trace = trace.parent_trace
+    return type(trace).__name__ not in _TRANSFORMS
 
 
 def is_transformed(value: Any) -> bool:

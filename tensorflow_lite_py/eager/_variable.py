@@ -20,13 +20,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tensorflow_lite_py._arrays import as_ids, is_array
+from tensorflow_lite_py._arrays import check_fits, is_array
+from tensorflow_lite_py._jaxprs import labelled
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._array_like import ArrayLike
 from tensorflow_lite_py.eager._frame import Frame, current_frame, eagerly
-from tensorflow_lite_py.eager._placement import Placement, default_placement
+from tensorflow_lite_py.eager._interrupts import Uninterrupted
+from tensorflow_lite_py.eager._placement import ANYWHERE, Placement, default_placement, placing
 from tensorflow_lite_py.sparse import _lookup
 from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices, is_sparse
+
+READ = "read"  # labels the equation by which a compiled function reads a Variable
+
+_IN_CALLBACK = (
+    "A host callback uses {}, which the tfl.function that called it holds. Pass the value to the "
+    "callback as an argument."
+)
 
 _copy = jax.jit(jnp.copy)
 _add_in_place = jax.jit(lambda values, rows: [values[0] + rows], donate_argnums=0)
@@ -52,6 +61,8 @@ class Variable(ArrayLike):
         self._name, self._lock = name, threading.RLock()
         self._array: jax.Array | None = None
         self._shared = False
+        self._pins: set[object] = set()
+        self._awaits_callback = False  # a compiled call that holds the lock runs host callbacks
         frame = current_frame()
         if frame is not None and not frame.may_create:
             raise ValueError(
@@ -115,7 +126,7 @@ class Variable(ArrayLike):
         return self
 
     def __getitem__(self, index: Any) -> jax.Array:
-        index = jax.tree.map(lambda part: part, index)  # reads any Variables in it
+        index = jax.tree.map(_checked_index, index)  # reads any Variables before taking the lock
         with self._borrowed() as array:
             result = array[index]
             self._shared |= result.size == array.size and current_frame() is None  # as in v[...]
@@ -137,12 +148,16 @@ class Variable(ArrayLike):
             return f"<{heading}: {array}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variable, (self.value, self.trainable, self.name)
+        if not isinstance(self._placement.sharding, jax.sharding.NamedSharding):
+            return Variable, (self.value, self.trainable, self.name)
+        return _unpickle, (self.value, self._trainable, self.name, self._placement)
 
     def __copy__(self) -> Variable:
         twin = object.__new__(Variable)
         with writing([self]), eagerly():
-            vars(twin).update(vars(self), _lock=threading.RLock())
+            vars(twin).update(
+                vars(self), _lock=threading.RLock(), _pins=set(), _awaits_callback=False
+            )
             twin._commit(_copy(self._stored()))
         return twin
 
@@ -156,6 +171,13 @@ class Variable(ArrayLike):
     @property
     def _has_value(self) -> bool:
         return self._array is not None and not self._array.is_deleted()
+
+    @property
+    def _safe_lock(self) -> threading.RLock:
+        """The lock, unless this is a host callback that its holder is waiting for."""
+        if self._awaits_callback and _is_xlas_thread():
+            raise RuntimeError(_IN_CALLBACK.format(self._label))
+        return self._lock
 
     def _place(self, placement: Placement, value: jax.Array) -> None:
         """Takes over `value`, which nothing else holds."""
@@ -186,7 +208,7 @@ class Variable(ArrayLike):
         """
         frame, (tapes, base) = current_frame(), _tracing.surroundings()
         if frame is None and base is _tracing.EAGER:
-            with self._lock, _tracing.under(base):
+            with self._safe_lock, _tracing.under(base):
                 value = self._stored()
                 self._shared |= not lend
                 value = value if raw else self._placement.to_value(value)
@@ -196,7 +218,8 @@ class Variable(ArrayLike):
                 value = frame.stored(self) if raw else frame.load(self)
                 if for_jaxpr or any(tape.watches(self) for tape in tapes):
                     value = frame.differentiable(value)
-            value = _tracing.alias(value, base) if is_differentiable(value) else value
+            with labelled(READ):
+                value = _tracing.alias(value, base) if is_differentiable(value) else value
         elif base is _tracing.EAGER:
             raise TypeError(f"tfl.function cannot know {self._label} at compile time.")
         else:
@@ -208,11 +231,13 @@ class Variable(ArrayLike):
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[jax.Array]:
-        with self._lock:
+        with self._safe_lock:
             yield self._read(lend=True)
 
     def _stored(self) -> jax.Array:
         if self._array is None or self._array.is_deleted():
+            if self._awaits_callback:  # XLA runs a small program's callbacks on the calling thread
+                raise RuntimeError(_IN_CALLBACK.format(self._label))
             raise RuntimeError(
                 f"The value of {self._label} is gone: a call that was to set it failed, or its "
                 "buffer was donated. Assign to it or restore a checkpoint. With "
@@ -222,7 +247,7 @@ class Variable(ArrayLike):
 
     def _owned(self) -> jax.Array:
         """The stored array, safe to donate."""
-        if self._shared:
+        if self._shared or self._pins:
             self._commit(_copy(self._stored()))
         return self._stored()
 
@@ -269,8 +294,25 @@ class Variable(ArrayLike):
             )
 
 
+def _flatten(variable: Variable) -> tuple[tuple[Any], None]:
+    # `jax.tree.structure` drops the leaves, and a read would make the next update copy the array.
+    is_dropped = sys._getframe(1).f_code is jax.tree_util.tree_structure.__code__
+    return (0 if is_dropped else variable.value,), None
+
+
+def _unpickle(
+    value: jax.Array, trainable: bool, name: str | None, placement: Placement
+) -> Variable:
+    if placement.stores_value and placement.sharding is not None:
+        value = jax.device_put(value, placement.sharding)
+    with placing(ANYWHERE):
+        variable = Variable(value, trainable, name)
+    variable._move(placement)
+    return variable
+
+
 # To JAX a Variable is its value: `jit`, `grad` and `jax.tree.map` read it, and give back arrays.
-jax.tree_util.register_pytree_node(Variable, lambda v: ((v.value,), None), lambda _, read: read[0])
+jax.tree_util.register_pytree_node(Variable, _flatten, lambda _, read: read[0])
 _lookup.borrowed.register(Variable, Variable._borrowed)
 
 
@@ -282,17 +324,45 @@ def is_differentiable(value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-@contextlib.contextmanager
-def locked(variables: Iterable[Variable]) -> Iterator[None]:
-    held = []
-    try:
-        for variable in sorted(variables, key=id):  # one order for all threads, so no deadlock
-            variable._lock.acquire()
-            held.append(variable._lock)
-        yield
-    finally:
-        for lock in held:
+class locked:
+    """Holds the Variables against other threads, and against Ctrl-C.
+
+    Locks are taken in one order, so the block must not use any other Variable.
+    """
+
+    __slots__ = ("_locks", "_uninterrupted")
+
+    def __init__(self, variables: Iterable[Variable]) -> None:
+        self._locks = [variable._safe_lock for variable in sorted(variables, key=id)]
+        self._uninterrupted = Uninterrupted()
+
+    def __enter__(self) -> None:
+        self._uninterrupted.__enter__()
+        for lock in self._locks:
+            lock.acquire()
+
+    def __exit__(self, *_: Any) -> None:
+        for lock in self._locks:
             lock.release()
+        self._uninterrupted.__exit__()
+
+
+@contextlib.contextmanager
+def pinned(variables: Sequence[Variable]) -> Iterator[list[jax.Array]]:
+    """The values, for a block that may use other Variables. An update meanwhile makes a copy."""
+    pin = object()
+    try:
+        for variable in variables:
+            variable._pins.add(pin)
+        yield [variable._read(lend=True) for variable in variables]
+    finally:
+        for variable in variables:
+            variable._pins.discard(pin)
+
+
+def may_donate() -> bool:
+    """JAX's checks raise after the step has run, when the old values would be gone."""
+    return not (jax.debug_nans.value or jax.debug_infs.value)
 
 
 @contextlib.contextmanager
@@ -312,7 +382,10 @@ def writing(
             "lost. Use tfl.function in place of jax.jit; from the others, return the new value "
             "and assign it outside."
         )
-    with locked(variables if lock and not frame else ()), _tracing.under(base):
+    with (
+        locked(variables) if lock and not frame else contextlib.nullcontext(),
+        _tracing.under(base),
+    ):
         yield frame
 
 
@@ -320,10 +393,13 @@ def update_in_place(
     variables: Sequence[Variable], frame: Frame | None, donating: Callable[..., Any], *operands: Any
 ) -> None:
     """Sets the Variables to `donating(their values, *operands)`. Call it inside `writing`."""
-    if frame is None:
-        for variable in variables:
+    if frame is None and not may_donate():
+        old = [_copy(variable._load(None)) for variable in variables]
+    else:
+        for variable in variables if frame is None else ():
             variable._owned()
-    values = donating([variable._load(frame) for variable in variables], *operands)
+        old = [variable._load(frame) for variable in variables]
+    values = donating(old, *operands)
     for variable, value in zip(variables, values, strict=True):
         variable._store(value, frame)
 
@@ -334,6 +410,17 @@ def assign_all(variables: Sequence[Variable], values: Sequence[Any]) -> None:
     with writing(variables, values):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+
+
+def _is_xlas_thread() -> bool:
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def _checked_index(part: Any) -> Any:
+    if isinstance(part, slice):
+        return slice(*jax.tree.map(lambda read: read, (part.start, part.stop, part.step)))
+    check_fits(np.int64(part) if type(part) is int else part, "The index")
+    return part
 
 
 def _initial_array(initial_value: Any, name: str | None) -> jax.Array:
@@ -353,8 +440,8 @@ def _initial_array(initial_value: Any, name: str | None) -> jax.Array:
 
 def _from_host(value: Any, name: str) -> jax.Array:
     """A copy, because JAX may share a NumPy array's memory."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu":
-        as_ids(value, name)  # refuses integers that JAX would truncate
+    for leaf in jax.tree.leaves(value):
+        check_fits(leaf, name)
     try:
         return jnp.array(value.copy() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError) as error:

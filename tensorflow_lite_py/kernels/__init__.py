@@ -50,6 +50,7 @@ from tensorflow_lite_py.kernels._sharding import (
     unsplit,
 )
 from tensorflow_lite_py.kernels._squares import add_up, sum_squares, sum_squares_p
+from tensorflow_lite_py.kernels._touched import mark_untouched, on_touched_p
 from tensorflow_lite_py.kernels._xla import ordered_after
 
 __all__ = [
@@ -70,8 +71,10 @@ __all__ = [
     "look_up",
     "look_up_p",
     "lookup_ids",
+    "mark_untouched",
     "merge",
     "on_mesh",
+    "on_touched_p",
     "ordered_after",
     "pad_out_of_range",
     "per_row",

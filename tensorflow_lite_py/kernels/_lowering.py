@@ -17,6 +17,7 @@ from tensorflow_lite_py.kernels._merge import group_ids_p, sum_rows_p
 from tensorflow_lite_py.kernels._primitive import Form, Kernel, settings_for, trace_form
 from tensorflow_lite_py.kernels._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
 from tensorflow_lite_py.kernels._squares import sum_squares_p
+from tensorflow_lite_py.kernels._touched import on_touched_p
 
 _SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)  # on the CPU, in place
 _MAKE_WHOLE_ARRAYS = [f"stablehlo.{op}" for op in ("constant", "custom_call", "scatter", "while")]
@@ -117,7 +118,7 @@ def _lower(kernel: Kernel, cpu: bool, context: Any, *operands: Any, **params: An
 
 for _kernel in (
     *(look_up_p, sum_bags_p, spread_bags_p, group_ids_p, sum_rows_p, sum_squares_p),
-    *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, launch_p),
+    *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, on_touched_p, launch_p),
 ):
     mlir.register_lowering(_kernel, partial(_lower, _kernel, False), cacheable=False)
     mlir.register_lowering(_kernel, partial(_lower, _kernel, True), "cpu", cacheable=False)

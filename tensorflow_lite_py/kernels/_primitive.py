@@ -14,7 +14,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from tensorflow_lite_py._arrays import vary_alike
+from tensorflow_lite_py._arrays import promoting, vary_alike
 
 Form = Callable[..., Sequence[jax.Array]]
 
@@ -85,13 +85,17 @@ class Kernel(core.Primitive):
 
     def _run(self, *arrays: Any, **params: Any) -> Sequence[jax.Array]:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return self.plain(*arrays, **params)
+            with promoting():
+                return self.plain(*arrays, **params)
         return _compiled(self, tuple(params.items()), *arrays)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(kernel: Kernel, params: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
-    return kernel.bind(*arrays, **dict(params))
+    # On finding a NaN, `jax.debug_nans` calls this again with no `jit` around it.
+    traced = isinstance(arrays[0], jax.core.Tracer)
+    with promoting():
+        return (kernel.bind if traced else kernel.plain)(*arrays, **dict(params))
 
 
 def zero_tangent(array: jax.Array) -> ad.Zero:
@@ -101,7 +105,7 @@ def zero_tangent(array: jax.Array) -> ad.Zero:
 def settings_for(operands: Sequence[Any]) -> ExitStack:
     """A form is traced after its caller has returned, perhaps out of a block that set these."""
     stack = ExitStack()
-    stack.enter_context(jax.numpy_dtype_promotion("standard"))
+    stack.enter_context(promoting())
     if any(x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) for x in operands):
         stack.enter_context(jax.enable_x64())
     return stack

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import as_ids, broadcasts_to, check_not_negative
+from tensorflow_lite_py._arrays import as_ids, broadcasts_to, check_not_negative, promoting
 from tensorflow_lite_py.metrics import _sets, _totals
 from tensorflow_lite_py.metrics._totals import Totals
 
@@ -240,12 +240,14 @@ def _flat(x: jax.Array) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames="k")
+@promoting()
 def _top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
     ids = _sets.top_ids(_flat(scores), k, None if exclude is None else _flat(exclude))
     return ids.reshape(*scores.shape[:-1], k)
 
 
 @partial(jax.jit, static_argnames=("label_id", "counts_targets"))
+@promoting()
 def _add_batch(
     state: Totals,
     predictions: jax.Array,

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tensorflow_lite_py._arrays import promoting
+
 _LIMBS, _LIMB_BITS = 4, 16
 _LIMB_MASK = 2**_LIMB_BITS - 1
 
@@ -39,6 +41,7 @@ def add(a: Totals, b: Totals) -> Totals:
 
 
 @jax.jit
+@promoting()
 def ratio(totals: Totals) -> jax.Array:
     """Hits over all that was counted, or 0 if nothing was."""
     dtype = jnp.result_type(float)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from tensorflow_lite_py import _norms
-from tensorflow_lite_py._arrays import PyTree, broadcasts_to, check_not_negative
+from tensorflow_lite_py._arrays import PyTree, broadcasts_to, check_not_negative, promoting
 from tensorflow_lite_py.ops._operand import Operand
 
 
@@ -98,6 +98,7 @@ def _global_norm(arrays: list[jax.Array]) -> jax.Array:
 
 
 @jax.jit
+@promoting()
 def _shrink_together(
     arrays: list[jax.Array], limit: ArrayLike, known_norm: ArrayLike | None
 ) -> tuple[list[jax.Array], jax.Array]:

@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import as_floats, broadcasts_to, concrete, vary_alike, widen
+from tensorflow_lite_py._arrays import (
+    as_floats,
+    broadcasts_to,
+    concrete,
+    promoting,
+    vary_alike,
+    widen,
+)
 from tensorflow_lite_py.kernels import read_sums, zero_padding
 from tensorflow_lite_py.ops._operand import Operand
 from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, summands
@@ -84,6 +91,7 @@ def check_order(low: Any, high: Any) -> None:
         raise ValueError(f"clip_value_min is above clip_value_max: {low} > {high}. Swap them.")
 
 
+@promoting()
 def _bounds(low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> tuple[jax.Array, jax.Array]:
     if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
         raise TypeError(f"x must hold real floats or integers, got {dtype}, which has no order.")
@@ -132,6 +140,7 @@ def _clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 @jax.custom_vjp
+@promoting()
 def _between(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.minimum(x, high.astype(x.dtype)), low.astype(x.dtype))
 
@@ -147,6 +156,7 @@ def _clip_rows(
 
 
 @jax.jit
+@promoting()
 def _route(x: jax.Array, low: jax.Array, high: jax.Array, gradient: jax.Array) -> Triple:
     floor, ceiling = low.astype(x.dtype), high.astype(x.dtype)
     from_low = (x < floor) | (ceiling < floor) | jnp.isnan(floor)

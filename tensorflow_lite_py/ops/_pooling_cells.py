@@ -151,7 +151,7 @@ def take(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
     layout = jax.typeof(x).sharding
     pixels = jnp.broadcast_to(
         pixels,
-        (len(x), *pixels.shape),
+        (x.shape[0], *pixels.shape),
         out_sharding=layout.update(spec=PartitionSpec(layout.spec[0])) if layout.spec[0] else None,
     )
     dimensions = lax.GatherDimensionNumbers(
@@ -162,7 +162,11 @@ def take(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
         start_indices_batching_dims=(0,),
     )
     return lax.gather(
-        x, pixels, dimensions, (min(len(x), 1), 1, 1, x.shape[3]), mode="promise_in_bounds"
+        x,
+        pixels,
+        dimensions,
+        (jax.core.min_dim(x.shape[0], 1), 1, 1, x.shape[3]),
+        mode="promise_in_bounds",
     )
 
 

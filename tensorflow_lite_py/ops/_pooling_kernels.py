@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import widen
+from tensorflow_lite_py._arrays import promoting, widen
 from tensorflow_lite_py.ops._pooling_cells import Grid, computed_once, take
 
 Operands = tuple[jax.Array, Grid]
@@ -24,6 +24,7 @@ def maximum(x: jax.Array, grid: Grid) -> jax.Array:
 
 
 @jax.custom_jvp
+@promoting()
 def _mean(x: jax.Array, grid: Grid) -> jax.Array:
     # Scaling by a power of two is exact, and keeps the sum from overflowing. XLA would move the
     # scale outside the sum if it could see it.
@@ -33,6 +34,7 @@ def _mean(x: jax.Array, grid: Grid) -> jax.Array:
 
 
 @_mean.defjvp
+@promoting()
 def _mean_jvp(primals: Operands, tangents: Operands) -> tuple[jax.Array, jax.Array]:
     x, grid = primals
     y = _mean(x, grid)
@@ -45,12 +47,14 @@ def _mean_jvp(primals: Operands, tangents: Operands) -> tuple[jax.Array, jax.Arr
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+@promoting()
 def _max(x: jax.Array, grid: Grid, looped: bool = False) -> jax.Array:
     lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     return computed_once(grid.fold(jnp.maximum, lowest, x, looped=looped))
 
 
 @_max.defjvp
+@promoting()
 def _max_jvp(looped: bool, primals: Operands, tangents: Operands) -> tuple[jax.Array, jax.Array]:
     x, grid = primals
     # Both folds loop, so both read one stored `x`. A copy that XLA recomputed could round
@@ -88,6 +92,7 @@ def _tangent(
     return jax.linear_transpose(vjp, y)(dx * one)[0]
 
 
+@promoting()
 def _truncated_mean(x: jax.Array, grid: Grid) -> jax.Array:
     """The exact mean of integers, rounded toward zero.
 

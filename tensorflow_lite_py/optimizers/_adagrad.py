@@ -13,6 +13,7 @@ from tensorflow_lite_py._arrays import (
     PyTree,
     as_floats,
     check_not_negative,
+    promoting,
     squared_magnitude,
     summing_dtype,
     widen,
@@ -41,7 +42,7 @@ def sparse_adagrad(
     *,
     update_slots: bool = True,
     rowwise: bool = False,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """`optax.adagrad` for trees that mix arrays and `IndexedSlices`.
 
     Duplicate rows are summed, then `acc += g²` and `update = -learning_rate · g / √(acc + eps)`.
@@ -78,9 +79,9 @@ def sparse_adagrad(
         return SparseAdagradState(jnp.zeros((), jnp.int32), jax.tree.map(init_accumulator, params))
 
     def update_fn(
-        updates: PyTree, state: SparseAdagradState, params: PyTree = None
+        updates: PyTree, state: SparseAdagradState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SparseAdagradState]:
-        del params
+        del params, extra_args
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         if np.ndim(rate) != 0:
             raise ValueError(f"learning_rate must be a scalar, got shape {np.shape(rate)}.")
@@ -123,7 +124,7 @@ def sparse_adagrad(
         updates, accumulators = (jax.tree.unflatten(structure, x) for x in (results, accumulators))
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
 
-    return optax.GradientTransformation(init_fn, update_fn)
+    return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 
 @partial(jax.jit, static_argnames=("merged", "update_slots"))
@@ -147,6 +148,7 @@ def _step_tables(
 
 
 @partial(jax.jit, static_argnames="update_slots")
+@promoting()
 def _step(
     sums: jax.Array, gradient: jax.Array, rate: ArrayLike, eps: ArrayLike, update_slots: bool
 ) -> tuple[jax.Array, jax.Array]:

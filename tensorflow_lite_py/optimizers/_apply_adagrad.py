@@ -13,6 +13,7 @@ from tensorflow_lite_py._arrays import (
     as_floats,
     as_ids,
     check_not_negative,
+    promoting,
     squared_magnitude,
     summing_dtype,
 )
@@ -108,6 +109,7 @@ def checked(
 
 
 @partial(jax.jit, static_argnames="update_slots")
+@promoting()
 def apply_rows(
     var: jax.Array,
     accum: jax.Array,

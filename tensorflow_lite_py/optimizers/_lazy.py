@@ -1,26 +1,20 @@
 """Runs any optax transform on the touched rows alone."""
 
-from collections.abc import Callable
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 
-from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py.kernels import fuse, set_rows, take_rows, zero_padding
-from tensorflow_lite_py.optimizers._sparse import as_transform
-from tensorflow_lite_py.sparse._indexed_slices import (
-    from_merged,
-    is_batched,
-    is_merged,
-    is_sparse,
-    merged_rows,
-    summands,
-)
-
-# They hold gradients back for a later step, whose rows will be other ones.
-_ACCUMULATING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
+from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py._jaxprs import NEEDS_VALUES, labelled
+from tensorflow_lite_py.autodiff._lazy_rules import INSIDE_LAZY
+from tensorflow_lite_py.kernels import mark_untouched, on_touched_p
+from tensorflow_lite_py.optimizers._sparse import as_transform, sparse
+from tensorflow_lite_py.optimizers._state_layout import held_gradients, row_layout
+from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, restricted
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -41,105 +35,86 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     def update_fn(
         updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PyTree]:
-        structure: Any
-        gradients, structure = jax.tree.flatten(updates, is_leaf=is_sparse)
-        tables = {i: x for i, x in enumerate(gradients) if is_sparse(x)}
+        gradients = jax.tree.leaves(updates, is_leaf=is_sparse)
+        tables = [i for i, x in enumerate(gradients) if is_sparse(x)]
+        marked = partial(_marked_update, inner, tables)
         if not tables:
-            return inner.update(updates, state, params, **extra_args)
-        if any(map(is_batched, tables.values())):
+            return marked(updates, state, params, **extra_args)
+        if any(is_batched(gradients[i]) for i in tables):
             raise ValueError("This IndexedSlices has batch axes. Call update under the same vmap.")
-        weights = None if params is None else structure.flatten_up_to(params)
-        slots, state_structure = jax.tree.flatten(state)
-        owners = _state_owners(inner.init, structure, weights or gradients, list(tables), state)
-
-        @fuse
-        def on_touched_rows() -> tuple[dict[int, jax.Array], list[Any], PyTree]:
-            ids, rows = {}, list(gradients)
-            for i, table in tables.items():
-                ids[i], sums = merged_rows(summands(table), table.shape[0], is_merged(table))
-                rows[i] = sums.astype(table.dtype)
-
-            def touched(array: Any, table: int | None) -> Any:
-                if table not in ids:
-                    return array
-                return zero_padding(ids[table], take_rows(array, ids[table]), len(array))
-
-            results, new_state = inner.update(
-                jax.tree.unflatten(structure, rows),
-                jax.tree.unflatten(state_structure, map(touched, slots, owners)),
-                weights
-                and jax.tree.unflatten(structure, [touched(x, i) for i, x in enumerate(weights)]),
-                **extra_args,
-            )
-            new_slots = [
-                new if table is None else set_rows(old, ids[table], new)
-                for old, new, table in zip(slots, jax.tree.leaves(new_state), owners, strict=True)
-            ]
-            results = structure.flatten_up_to(results)
-            for i, table in tables.items():
-                results[i] = zero_padding(ids[i], results[i], table.shape[0])
-            return ids, results, jax.tree.unflatten(jax.tree.structure(new_state), new_slots)
-
-        ids, results, new_state = on_touched_rows()
-        for i, table in tables.items():
-            results[i] = from_merged(ids[i], results[i], table.dense_shape)
-        return jax.tree.unflatten(structure, results), new_state
+        try:
+            tx = sparse(optax.GradientTransformationExtraArgs(inner.init, marked))
+            return tx.update(updates, state, params, **extra_args)
+        except NEEDS_VALUES:  # `inner` branches on values, so it can only be run, on whole tables
+            dense = jax.tree.map(_marked_dense, updates, is_leaf=is_sparse)
+            results, state = marked(dense, state, params, **extra_args)
+            return jax.tree.map(restricted, results, updates), state
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
 
-def _state_owners(
-    init: Callable[..., PyTree], structure: Any, leaves: list[Any], tables: list[int], state: PyTree
-) -> list[int | None]:
-    """For each leaf of the state, the table whose rows it follows, if any.
+def _marked_update(
+    inner: optax.GradientTransformationExtraArgs,
+    tables: Collection[int],
+    /,
+    updates: PyTree,
+    state: PyTree,
+    params: PyTree = None,
+    **extra_args: Any,
+) -> tuple[PyTree, PyTree]:
+    """`inner.update` on dense gradients, with all that has rows passed through `on_touched`.
 
-    Found by initialising on imagined tables: each is made taller by its own amount, then wider.
+    Any of them may stand for an `IndexedSlices` that an enclosing `sparse` was given. So a reason
+    not to be lazy is left in the mark, and raised only if the gradient turns out to be sparse.
     """
-
-    def state_shapes(resize: Callable[[int, tuple[int, ...]], tuple[int, ...]]) -> list[Any]:
-        params = [
-            jax.ShapeDtypeStruct(resize(tables.index(i), x.shape), x.dtype) if i in tables else x
-            for i, x in enumerate(leaves)
-        ]
-        return [
-            x.shape
-            for x in jax.tree.leaves(jax.eval_shape(init, jax.tree.unflatten(structure, params)))
-        ]
-
-    is_accumulating = lambda node: isinstance(node, _ACCUMULATING_STATES)  # noqa: E731
-    for node in filter(is_accumulating, jax.tree.leaves(state, is_leaf=is_accumulating)):
-        raise ValueError(
-            f"lazy cannot run {type(node).__name__}, which holds gradients back for a later step. "
-            "Add the micro-batches' IndexedSlices up instead, or use tfl.optimizers.sparse."
+    structure: Any
+    with_paths, structure = jax.tree.flatten_with_path(updates)
+    gradients = [x for _, x in with_paths]
+    with_rows = [i for i, x in enumerate(gradients) if _has_rows(x)]
+    if not with_rows:
+        return inner.update(updates, state, params, **extra_args)
+    owners, refusals = row_layout(inner.init, updates, with_rows, state)
+    for name, _ in held_gradients(state):
+        refusals = dict.fromkeys(
+            with_rows,
+            f"lazy cannot run {name}, which holds gradients back for a later step. Add the "
+            "micro-batches' IndexedSlices up instead, or use tfl.optimizers.sparse.",
         )
-    actual = jax.tree.leaves_with_path(state)
-    taller = state_shapes(lambda rank, shape: (shape[0] + rank + 1, *shape[1:]))
-    wider = state_shapes(lambda _, shape: (shape[0], *(2 * size for size in shape[1:])))
-    if not len(actual) == len(taller) == len(wider):
-        raise ValueError("This state was not made by this optimizer's init, for these parameters.")
-    owners: list[int | None] = []
-    for (path, leaf), tall, wide in zip(actual, taller, wider, strict=True):
-        shape = np.shape(leaf)
-        if shape == tall == wide:
-            owners.append(None)
-            continue
-        rank = tall[0] - shape[0] - 1 if shape and tall and shape[1:] == tall[1:] else -1
-        if not (0 <= rank < len(tables) and leaves[tables[rank]].shape[0] == shape[0]):
-            raise ValueError(
-                f"lazy needs state that is laid out by rows, but {_name_of(state, path)} has shape "
-                f"{shape}. Use tfl.optimizers.sparse for this transform; it gives the dense result."
-            )
-        owners.append(tables[rank])
-    return owners
+    if refused := [refusals[i] for i in tables if i in refusals]:
+        raise ValueError(refused[0])
+
+    def mark(x: Any, owner: int | None, *old: Any, entering: bool) -> Any:
+        if owner not in with_rows or jnp.shape(x)[:1] != gradients[owner].shape[:1]:
+            return x
+        path, refusal = with_paths[owner][0], refusals.get(owner)
+        return on_touched_p(
+            x, gradients[owner], *old, path=path, entering=entering, refusal=refusal
+        )[0]
+
+    def mark_each(tree: PyTree, entering: bool) -> PyTree:
+        leaves = enumerate(structure.flatten_up_to(tree))
+        return structure.unflatten(mark(x, i, entering=entering) for i, x in leaves)
+
+    slots, state_structure = jax.tree.flatten(state)
+    arguments = (
+        mark_each(updates, entering=True),
+        jax.tree.unflatten(state_structure, map(partial(mark, entering=True), slots, owners)),
+        None if params is None else mark_each(params, entering=True),
+    )
+    with labelled(INSIDE_LAZY):
+        results, state = inner.update(*arguments, **extra_args)
+    new_slots, state_structure = jax.tree.flatten(state)
+    new_slots = [
+        mark(new.astype(old.dtype) if owner in tables else new, owner, old, entering=False)
+        for new, old, owner in zip(new_slots, slots, owners, strict=True)
+    ]
+    return mark_each(results, entering=False), jax.tree.unflatten(state_structure, new_slots)
 
 
-def _name_of(state: PyTree, path: tuple[Any, ...]) -> str:
-    """Like `FactoredState.v_row['table']`: the path, from the innermost optax state on it."""
-    name = "state"
-    for key in path:
-        if hasattr(state, "_fields"):
-            name = type(state).__name__
-        name += jax.tree_util.keystr((key,))
-        children, _ = jax.tree.flatten_with_path(state, is_leaf=lambda x, root=state: x is not root)
-        state = dict(children)[(key,)]
-    return name
+def _has_rows(gradient: Any) -> bool:
+    is_float = is_array(gradient) and jnp.issubdtype(gradient.dtype, jnp.inexact)
+    return is_float and gradient.ndim > 0 and gradient.size > 0
+
+
+def _marked_dense(gradient: Any) -> Any:
+    return mark_untouched(gradient.to_dense()) if is_sparse(gradient) else gradient

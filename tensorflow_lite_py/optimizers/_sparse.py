@@ -6,9 +6,11 @@ import jax
 import optax
 
 from tensorflow_lite_py._arrays import PyTree, is_array
-from tensorflow_lite_py._jaxprs import trace
+from tensorflow_lite_py._jaxprs import nested_equations, trace
 from tensorflow_lite_py.autodiff._interpreter import Goal
+from tensorflow_lite_py.autodiff._lazy_rules import LazyRules
 from tensorflow_lite_py.autodiff._rewrite import rewrite
+from tensorflow_lite_py.kernels import on_touched_p
 from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse
 
 
@@ -49,11 +51,13 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
             may_be_sparse.extend(False for leaf in jax.tree.leaves(state) if is_array(leaf))
             return updates, state
 
-        if not any(map(is_sparse, leaves)):
+        if not (sparse_at or any(map(is_sparse, leaves))):
             return dense_update(*jax.tree.unflatten(structure, leaves))
         traced = trace(dense_update, *jax.tree.unflatten(structure, map(_as_if_dense, leaves)))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
-        return traced.rebuild(rewrite(traced.jaxpr, arguments, Goal.SPARSITY, may_be_sparse))
+        holds_lazy = any(eqn.primitive is on_touched_p for eqn in nested_equations(traced.jaxpr))
+        lazy = LazyRules(sparse_at) if holds_lazy else None
+        return traced.rebuild(rewrite(traced.jaxpr, arguments, Goal.SPARSITY, may_be_sparse, lazy))
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 

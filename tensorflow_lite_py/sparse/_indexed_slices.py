@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from tensorflow_lite_py._arrays import as_ids, is_array, widen
+from tensorflow_lite_py._arrays import as_ids, is_array, promoting, widen
 from tensorflow_lite_py.kernels import (
     MAX_HEIGHT,
     Term,
@@ -23,8 +23,10 @@ from tensorflow_lite_py.kernels import (
     joined_values,
     merge,
     ordered_after,
+    take_rows,
     unsplit,
     usable,
+    zero_padding,
 )
 from tensorflow_lite_py.sparse._sealed import REMEDY, is_sealed, seal, unseal
 
@@ -79,6 +81,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         self._values, self._sealed, self._dense_shape = rows, seal(ids, shape[0]), shape
         self._known_merged = False
         self._summands: Summands | None = None
+        self._values = showing_overflow(self).values
 
     @property
     def values(self) -> jax.Array:
@@ -224,6 +227,17 @@ def with_values(slices: IndexedSlices, values: jax.Array) -> IndexedSlices:
     return result
 
 
+def showing_overflow(slices: IndexedSlices) -> IndexedSlices:
+    """The same array. Where float16 duplicates add up to an infinity, the first of them holds it.
+
+    So a check of the leaves, as in `optax.apply_if_finite`, sees what a dense gradient shows.
+    """
+    if slices._values.dtype != jnp.float16 or slices._known_merged:
+        return slices
+    sums = jax.lax.stop_gradient(slices.coalesce().values)
+    return with_values(slices, jnp.where(jnp.isinf(sums), sums, slices.values))
+
+
 def mark_merged(slices: IndexedSlices) -> IndexedSlices:
     """Records that ids are distinct and in range, so that later steps need not merge again."""
     slices._known_merged = True
@@ -237,7 +251,7 @@ def is_merged(slices: IndexedSlices) -> bool:
 def from_summands(parts: Summands, dense_shape: tuple[int, ...]) -> IndexedSlices:
     """While tracing, it remembers its parts, so the joined values are built only if one is read."""
     values = joined_values(parts.terms)
-    slices = from_rows(parts.ids, values, dense_shape)
+    slices = showing_overflow(from_rows(parts.ids, values, dense_shape))
     if isinstance(values, jax.core.Tracer):
         slices._summands = parts
     return slices
@@ -282,8 +296,16 @@ def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     return from_merged(ids, sums, slices.dense_shape)
 
 
+def restricted(dense: jax.Array, pattern: Any) -> Any:
+    """`dense` in the slots of `pattern`, if that is an `IndexedSlices`."""
+    if not is_sparse(pattern):
+        return dense
+    ids = (merged := pattern.coalesce()).indices
+    return with_values(merged, zero_padding(ids, take_rows(dense, ids), len(dense)))
+
+
 def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:
-    result = with_values(slices, scale(slices.values))
+    result = showing_overflow(with_values(slices, scale(slices.values)))
     if (parts := slices._summands) is not None and result.dtype == slices.dtype:
         terms = tuple(dataclasses.replace(term, rows=scale(term.rows)) for term in parts.terms)
         result._summands = parts._replace(terms=terms)
@@ -307,6 +329,7 @@ def _to_dense(parts: Summands, shape: tuple[int, ...], merged: bool) -> jax.Arra
 
 
 @partial(jax.jit, static_argnames="merged")
+@promoting()
 def _add_to_dense(dense: jax.Array, parts: Summands, merged: bool) -> jax.Array:
     def add(dense: jax.Array, parts: Summands) -> jax.Array:
         return add_rows(dense, *merged_rows(parts, len(dense), merged))
@@ -318,7 +341,8 @@ def _add_to_dense(dense: jax.Array, parts: Summands, merged: bool) -> jax.Array:
 @jax.jit
 def _concatenate(a: IndexedSlices, b: IndexedSlices) -> IndexedSlices:
     ids = jnp.concatenate([a.indices, b.indices], axis=-1)
-    return from_rows(ids, jnp.concatenate([a.values, b.values], ids.ndim - 1), a.dense_shape)
+    values = jnp.concatenate([a.values, b.values], ids.ndim - 1)
+    return showing_overflow(from_rows(ids, values, a.dense_shape))
 
 
 def _unpickle(values: jax.Array, ids: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:

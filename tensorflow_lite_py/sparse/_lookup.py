@@ -15,6 +15,7 @@ from tensorflow_lite_py._arrays import (
     as_ids,
     check_not_negative,
     concrete,
+    is_array,
     summing_dtype,
     widen,
 )
@@ -57,6 +58,7 @@ def embedding_lookup(
     >>> tfl.embedding_lookup(jnp.array([[1.0], [2.0]]), [1, -1], padding_id=-1).tolist()
     [[2.0], [0.0]]
     """
+    ids, padding_id, max_norm = map(_read, (ids, padding_id, max_norm))
     with borrowed(table) as table:
         table, ids, padding_id = _checked(table, ids, padding_id)
         if max_norm is not None:
@@ -96,8 +98,12 @@ def embedding_bag(
     >>> tfl.embedding_bag(table, [[1, 2], [0, -1]], combiner="mean", padding_id=-1).tolist()
     [[4.0], [1.0]]
     """
+    ids, weights, padding_id, segment_ids, num_segments = map(
+        _read, (ids, weights, padding_id, segment_ids, num_segments)
+    )
     with borrowed(table) as table:
-        table, ids, padding_id = _checked(as_floats(table, "table"), ids, padding_id)
+        table, ids, padding_id = _checked(table, ids, padding_id)
+        as_floats(table, "table")
         if combiner not in ("sum", "mean", "sqrtn"):
             raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
         if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
@@ -124,9 +130,19 @@ def embedding_bag(
         return sums.astype(table.dtype)
 
 
+def _read(argument: Any) -> Any:
+    """Reads any Variables before the table is locked: holding two locks could deadlock."""
+    return jax.tree.map(lambda leaf: leaf, argument)
+
+
 def _checked(
     table: ArrayLike, ids: ArrayLike, padding_id: int | None
 ) -> tuple[jax.Array, jax.Array, int | None]:
+    if isinstance(table, list | tuple) and any(map(_may_be_shard, table)):
+        raise TypeError(
+            "table is a list of tables, which TensorFlow would take for the shards of one. Pass "
+            "one array or Variable; tfl.distribute.shard_table splits it over devices."
+        )
     table = jnp.asarray(table)
     if table.ndim == 0 or not 0 < len(table) <= MAX_HEIGHT:
         raise ValueError(f"table must have from 1 to {MAX_HEIGHT} rows, got shape {table.shape}.")
@@ -140,9 +156,14 @@ def _checked(
     return table, checked_ids, padding_id
 
 
+def _may_be_shard(item: Any) -> bool:
+    """A plain vector is taken for a row."""
+    return getattr(item, "ndim", 0) > (1 if is_array(item) else 0)
+
+
 def _checked_segments(
     segment_ids: ArrayLike, num_segments: int | None, ids: jax.Array
-) -> tuple[jax.Array, int]:
+) -> tuple[jax.Array, Any]:
     segments = as_ids(segment_ids, "segment_ids")
     if ids.ndim != 1 or segments.shape != ids.shape:
         raise ValueError(
@@ -153,6 +174,8 @@ def _checked_segments(
         if (host := concrete(segment_ids)) is None:
             raise ValueError("segment_ids is traced, so pass num_segments: shapes must be static.")
         num_segments = int(host.max()) + 1 if host.size else 0
+    if jax.export.is_symbolic_dim(num_segments):
+        return segments, num_segments
     check_not_negative(num_segments, "num_segments")
     check_in_range(segment_ids, "segment_ids", num_segments)
     return segments, operator.index(num_segments)

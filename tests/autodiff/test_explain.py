@@ -121,3 +121,12 @@ def test_lookups_that_cannot_stay_sparse_are_not_overlooked(read):
     assert [(t.path, t.sparse) for t in tfl.explain(*arguments).tables] == [
         ("params['items']", False)
     ]
+
+
+@pytest.mark.parametrize("name", ["take_rows", "tfl_take_rows", "lazy", "transpose"])
+def test_the_name_of_a_function_decides_nothing(name):
+    read = lambda table, ids: table[ids]  # noqa: E731
+    read.__name__ = name
+    step = lambda t, ids: 0.9 * t - jax.grad(lambda t: jax.jit(read)(t, ids).sum())(t)  # noqa: E731
+    (table,) = tfl.explain(step, jnp.ones((1000, 4)), jnp.arange(3)).tables
+    assert (table.rows_touched, table.sparse) == (3, False)

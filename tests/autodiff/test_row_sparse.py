@@ -402,3 +402,13 @@ def test_a_whole_step_inside_shard_map():
 def test_constant_results_are_arrays():
     results = tfl.row_sparse(lambda table: (table[IDS], jnp.zeros(())))(table_of(200, 4))
     assert all(isinstance(result, jax.Array) for result in results)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_16_bit_sum_counts_every_untouched_row(dtype):
+    def step(table, ids):
+        slope = jax.grad(lambda t: t[ids].sum())(table)
+        return jnp.sum(abs(slope) + 2**-10, dtype=dtype)
+
+    total = jax.jit(tfl.row_sparse(step))(jnp.ones((100_000, 2), dtype), jnp.array([1, 1, 3]))
+    assert total == jnp.array(200_000 / 1024 + 6, dtype)

@@ -1,4 +1,6 @@
+import copy
 import functools
+import pickle
 import re
 
 import jax
@@ -228,3 +230,20 @@ def test_misuse_is_explained():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_keeps_its_devices_and_its_reduction(duplicate):
+    mesh = Mesh(jax.devices()[2:4], "pair")
+    strategy = MirroredStrategy(mesh)
+    with strategy.replica_local_scope(Reduction.SUM):
+        local = tfl.Variable(1.0)
+    with strategy.scope(Reduction.MEAN):
+        mirrored = tfl.Variable(1.0)
+    table = tfl.Variable(tfl.distribute.shard_table(jnp.arange(4.0), mesh))
+    twins = list(map(duplicate, [local, mirrored]))
+    strategy.run(lambda x: [v.assign_add(x[0]) for v in twins], jnp.array([2.0, 4.0]))
+    assert [*twins, local, mirrored] == [7, 4, 1, 1]
+    assert duplicate(table).value.sharding == table.value.sharding

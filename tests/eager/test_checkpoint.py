@@ -95,7 +95,7 @@ def test_a_damaged_checkpoint_changes_nothing(tmp_path):
     for data in (tmp_path / "0" / "arrays").rglob("d/*"):
         data.write_bytes(b"")
     variables = [tfl.Variable([5.0]), tfl.Variable([6.0])]
-    with pytest.raises(Exception, match=r"OUT_OF_RANGE|DATA_LOSS|NOT_FOUND"):
+    with pytest.raises(ValueError, match="is damaged"):
         tfl.restore_checkpoint(tmp_path, variables)
     assert [v.tolist() for v in variables] == [[5], [6]]
 
@@ -146,7 +146,8 @@ def test_saving_inside_a_function_is_refused(tmp_path):
         tfl.function(lambda: tfl.save_checkpoint(tmp_path, 0, 1.0))()
 
 
-def test_the_sample_of_format_1_still_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_still_opens(version):
     with tfl.VariableStore() as store, tfl.variable_scope("model"):
         weights = tfl.get_variable("weights", shape=(2,))
     metric = tfl.StreamingMetric(tfl.metrics.GroupedPrecision())
@@ -154,7 +155,7 @@ def test_the_sample_of_format_1_still_opens():
     optimizer.build([weights])
     state = {"store": store, "metric": metric, "optimizer": optimizer, "epoch": 0}
     restored = tfl.restore_checkpoint(
-        HERE / "checkpoint_format_1", state | {"key": jax.random.key(0)}
+        HERE / f"checkpoint_format_{version}", state | {"key": jax.random.key(0)}
     )
     # One step of rate 1 from [1, 2] with gradient [4, 0] and an accumulator of 9.
     np.testing.assert_allclose(weights, [0.2, 2.0], rtol=1e-6)
@@ -166,8 +167,8 @@ def test_the_sample_of_format_1_still_opens():
 def test_a_later_format_is_refused(tmp_path):
     shutil.copytree(HERE / "checkpoint_format_1", tmp_path, dirs_exist_ok=True)
     manifest = tmp_path / "1" / "manifest" / "metadata"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         tfl.restore_checkpoint(tmp_path, {})
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,10 +48,57 @@ def test_stock_transforms_match_optax_on_dense_gradients(name, compiler):
 
 
 def test_lazy_stays_lazy_or_raises():
-    table = trained(tfl.optimizers.lazy(optax.adamw(0.1, weight_decay=0.5)))["table"]
-    assert (table != START["table"]).all(1).tolist() == [True, True, True, False, True, False]
+    lazy = tfl.optimizers.lazy(optax.adamw(0.1, weight_decay=0.5))
+    for tx in lazy, optax.chain(optax.clip(1.0), lazy):
+        moved = (trained(tx)["table"] != START["table"]).all(1)
+        assert moved.tolist() == [True, True, True, False, True, False]
     with pytest.raises(ValueError, match="whole chain inside lazy"):
-        trained(optax.chain(optax.clip(1.0), tfl.optimizers.lazy(optax.adam(0.1))))
+        trained(optax.chain(optax.add_decayed_weights(0.1), lazy))
+
+
+@pytest.mark.parametrize(
+    ("tx", "moved"),
+    [
+        (optax.MultiSteps(optax.sgd(1.0, momentum=0.5), 2), 0.5 + 0.75),
+        (optax.chain(optax.apply_every(2), optax.scale(-1)), 2),
+    ],
+)
+def test_a_skipped_variable_gets_the_gradients_that_were_held_back(tx, moved):
+    early, late, never = variables = [tfl.Variable(0.0) for _ in range(3)]
+    optimizer = tfl.Optimizer(tx)
+    for given in [(1.0, None, None), (None, 1.0, None)] * 2:
+        optimizer.apply_gradients(zip(given, variables, strict=True))
+    assert (early, late, never) == (-moved, -moved, 0)
+
+
+def test_labels_may_be_the_names_of_variables():
+    a, b = tfl.Variable(0.0, name="a"), tfl.Variable(0.0, name="b")
+    rising = optax.sgd(lambda step: 1.0 + step, momentum=0.5)
+    optimizer = tfl.Optimizer(optax.partition({"a": rising, "b": rising}, {"a": "b", "b": "a"}))
+    for _ in range(2):
+        optimizer.apply_gradients([(None, a), (1.0, b)])
+    assert (a, b) == (0, -(1 * 1 + 2 * 1.5))
+
+
+def test_a_hand_written_transform_can_skip_a_variable_or_says_why_not():
+    def counting(init):
+        count = lambda updates, state, _: (updates, jax.tree.map(lambda n: n + 1, state))  # noqa: E731
+        return tfl.Optimizer(optax.GradientTransformation(init, count))
+
+    pairs = [(None, tfl.Variable(0.0, name="a")), (1.0, tfl.Variable(0.0, name="b"))]
+    by_key = counting(lambda params: {key: 0 * x for key, x in params.items()})
+    by_key.apply_gradients(pairs)
+    assert by_key.state == {"a": 0, "b": 1}
+    with pytest.raises(ValueError, match="zero gradients"):
+        counting(jax.tree.leaves).apply_gradients(pairs)
+
+
+def test_a_copy_of_a_built_optimizer_trains_the_copied_variables():
+    v, optimizer = tfl.Variable(0.0), tfl.Optimizer(optax.sgd(1.0, momentum=0.5))
+    optimizer.apply_gradients([(1.0, v)])
+    twin, twin_optimizer = copy.deepcopy((v, optimizer))
+    twin_optimizer.apply_gradients([(1.0, twin)])
+    assert (v, twin, optimizer.variables[0]) == (-1, -2.5, 1)
 
 
 def test_a_variable_with_no_gradient_keeps_its_value_and_its_state():

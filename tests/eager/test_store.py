@@ -196,3 +196,22 @@ def test_any_functional_metric_streams_and_a_bad_batch_counts_nothing():
     assert metric.result() == 3
     with pytest.raises(TypeError, match="init, update and compute"):
         tfl.StreamingMetric(tfl.metrics.GroupedPrecision)
+
+
+@pytest.mark.parametrize(
+    ("initializer", "dtype"),
+    [
+        (jnp.array([1.7]), jnp.int32),
+        (np.array([2**32 + 1]), None),
+        (300, jnp.int8),
+        (2, bool),
+        (1j, jnp.float32),
+        (lambda key, shape, dtype: jnp.full(shape, 0.5), jnp.int32),
+    ],
+)
+def test_an_initializer_is_not_truncated(initializer, dtype):
+    shape = (1,) if callable(initializer) else None
+    with tfl.VariableStore() as store, pytest.raises(TypeError, match=r"'v' is .* cannot hold"):
+        tfl.get_variable("v", initializer=initializer, dtype=dtype, shape=shape)
+    with store:
+        assert tfl.get_variable("v", initializer=2.0, dtype=jnp.int32) == 2

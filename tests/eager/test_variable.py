@@ -232,3 +232,52 @@ def test_float64(x64):
     with tfl.GradientTape() as tape:
         y = v * v
     assert tape.gradient(y, v).item() == 2 + 2.0**-39
+
+
+def test_a_compiled_lookup_under_a_tape_and_a_tree_structure_copy_nothing():
+    table, optimizer = tfl.Variable(jnp.ones((1000, 2))), tfl.Optimizer(optax.sgd(1.0))
+    model, before = tfl.function(lambda ids: jnp.square(table[ids]).sum()), address(table)
+    with tfl.GradientTape(persistent=True) as tape:
+        loss = model(jnp.array([3]))
+    assert jax.tree.structure([table]).num_leaves == 1
+    optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+    assert address(table) == before and table[3].tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("model", "slope"), [(lambda v, x: v @ x, X.sum(0)), (lambda v, x: v.value, None)]
+)
+def test_a_value_that_a_compiled_model_leaves_with_a_tape_survives_an_update(model, slope):
+    v, x = tfl.Variable(X), jnp.ones(2)
+    with tfl.GradientTape() as tape:
+        tape.watch(x)
+        y = tfl.function(model)(v, x)
+    v.scatter_add(tfl.IndexedSlices(jnp.ones((1, 2)), [0], X.shape))
+    np.testing.assert_array_equal(y, model(jnp.asarray(X), x) if slope is not None else X)
+    np.testing.assert_equal(np.asarray(tape.gradient(y, x)), slope)
+
+
+@pytest.mark.parametrize("ids", [np.array([2**32 + 3]), np.uint64(2**32 + 3), np.array([-(2**32)])])
+def test_ids_that_do_not_fit_32_bits_are_refused_at_every_door(ids):
+    table, strategy = tfl.Variable(jnp.arange(8.0)), tfl.distribute.MirroredStrategy()
+    for use, name in [
+        (lambda: table[ids], "The index"),
+        (lambda: table[int(ids.sum()), ...], "The index"),
+        (lambda: tfl.function(lambda batch: table[batch["ids"]])({"ids": ids}), r"\[0\]\['ids'\]"),
+        (lambda: strategy.run(lambda ids: table[ids], np.tile(ids, 8)), "args"),
+        (tfl.function(lambda: strategy.run(lambda ids: table[ids], np.tile(ids, 8))), "args"),
+        (lambda: tfl.row_sparse(lambda t, ids: t[ids])(table, ids=ids), "kwargs"),
+        (lambda: tfl.Variable([ids]), "initial value"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}.* does not fit"):
+            use()
+
+
+def test_a_complex_variable_descends():
+    v, optimizer = tfl.Variable(np.complex64([1 + 2j, 3j])), tfl.Optimizer(optax.sgd(0.25))
+    for read in lambda: v.value, lambda: v[jnp.arange(2)]:
+        with tfl.GradientTape() as tape:
+            loss = (abs(read()) ** 2).sum()
+        optimizer.apply_gradients([(tape.gradient(loss, v), v)])
+    np.testing.assert_allclose(v, [0.25 + 0.5j, 0.75j], 1e-6)
+    assert tfl.grad(lambda z: abs(z) ** 2)(jnp.array(1j)) == -2j

@@ -129,3 +129,15 @@ def test_nested_tapes_each_apply_a_custom_rule():
         return float(slope), float(outer.gradient(slope, x))
 
     assert derivatives(tfl, ours) == derivatives(tf, theirs)
+
+
+def test_complex_gradients_follow_tensorflow():
+    def gradients(on):
+        z = on.lib.Variable(np.complex64([1 + 2j, -0.5j]))
+        with on.lib.GradientTape(persistent=True) as tape:
+            cubes = z * z * z
+            sizes = abs(cubes)
+        weights = on.array(np.complex64([2 - 1j, 1j]))
+        return tape.gradient(sizes, z), tape.gradient(cubes, z), tape.gradient(cubes, z, weights)
+
+    np.testing.assert_allclose(gradients(OURS), gradients(THEIRS), rtol=1e-5)

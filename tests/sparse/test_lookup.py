@@ -129,3 +129,21 @@ def test_narrow_ids_reach_only_their_own_row():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("ids", [[[1, 2], [3]], ["7"], None, [1, None], [2**70], np.array([b"a"])])
+def test_ids_that_are_no_array_of_integers_are_refused_by_name(ids):
+    table = jnp.ones((8, 2))
+    for use, name in [
+        (lambda: tfl.embedding_lookup(table, ids), "ids"),
+        (lambda: tfl.IndexedSlices(table[:1], ids, (8, 2)), "indices"),
+        (lambda: tfl.metrics.GroupedPrecision()([[1]], ids), "targets"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+            use()
+
+
+@pytest.mark.parametrize("shard", [tfl.Variable, jnp.asarray])
+def test_a_list_of_tables_is_refused(shard):
+    with pytest.raises(TypeError, match="list of tables"):
+        tfl.embedding_lookup([shard(np.ones((2, 2)))], [0])
