@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -25,6 +26,12 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The examples take longest, so they start first and the other workers share out the rest."""
     items.sort(key=lambda item: item.path.parent.name != "examples")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture
