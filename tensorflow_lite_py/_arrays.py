@@ -64,6 +64,8 @@ def fits(value: Any) -> bool:
     """False for NumPy integers that JAX would wrap round, in narrowing them to 32 bits."""
     if not isinstance(value, _ON_HOST) or value.dtype.kind not in "iu" or value.itemsize < 8:
         return True
+    if 0 <= int(np.bitwise_or.reduce(value, None)) < 2**31:  # the usual case, in one pass
+        return True
     narrow = jax.dtypes.canonicalize_dtype(value.dtype)
     return narrow == value.dtype or bool((value.astype(narrow) == value).all())
 

@@ -5,7 +5,9 @@ the shards that it holds, so nothing is gathered. Rows of zeros at the end chang
 """
 
 import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 2**64
-_WORDS_AT_ONCE = 2**16
+_WORDS_AT_ONCE = 2**18
 
 
 def checksums(arrays: Sequence[Any]) -> list[int]:
@@ -44,11 +46,15 @@ def _of_block(block: np.ndarray, corner: Sequence[int], shape: Sequence[int]) ->
     count = min(max(_WORDS_AT_ONCE // len(within_row), 1), len(rows))
     weights = np.outer(_powers(strides[0], count), within_row).ravel()
     first = sum(start * stride for start, stride in zip(corner, strides, strict=True))
-    total = 0
-    for row in range(0, len(rows), count):
-        run = rows[row : row + count].ravel()
-        total += int(run @ weights[: len(run)]) * pow(_BASE, first + row * strides[0], _MODULUS)
-    return total % _MODULUS
+
+    def of_run(row: int) -> int:
+        run = rows[row : row + count].ravel().astype(np.uint64)
+        total = int(np.einsum("i,i", run, weights[: len(run)]))
+        return total * pow(_BASE, first + row * strides[0], _MODULUS)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        each = pool.map if count < len(rows) else map
+        return sum(each(of_run, range(0, len(rows), count))) % _MODULUS
 
 
 def _powers(stride: int, count: int) -> np.ndarray:

@@ -79,15 +79,25 @@ class Function:
 
     def _compiled_for(self, args: Any, kwargs: Any) -> tuple[_Compiled, list[Any]]:
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
-        arguments = list(filter(is_traced, leaves))
-        if not all(map(fits, arguments)):
-            check_arguments_fit(args, kwargs, is_variable)
-        owners = tuple(_identity(x) for x in leaves if not (is_traced(x) or _is_option(x)))
+        arguments, objects = [], []
+        signature: list[Any] = []
+        for leaf in leaves:
+            if is_traced(leaf):
+                arguments.append(leaf)
+                signature.append(jax.typeof(leaf))
+                if not fits(leaf):
+                    check_arguments_fit(args, kwargs, is_variable)
+            elif _is_option(leaf):
+                signature.append(leaf)
+            else:
+                objects.append(_identity(leaf))
+                signature.append(None)
+        owners = tuple(objects)
         differentiated = _tracing.may_be_differentiated()
         key = (
             differentiated,
             structure,
-            tuple(jax.typeof(x) if is_traced(x) else x if _is_option(x) else None for x in leaves),
+            tuple(signature),
             jax.enable_x64.value,
             jax.default_matmul_precision.value,
             jax.sharding.get_abstract_mesh(),

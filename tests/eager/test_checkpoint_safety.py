@@ -16,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.eager._checksums import checksums
+from tensorflow_lite_py.eager import _checksums
 from tests.support import normal
 
 
@@ -55,13 +55,14 @@ def test_damage_is_noticed_or_harmless(tmp_path, folder):
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.float32, np.complex64])
-def test_a_checksum_is_its_formula_however_the_array_is_split(dtype):
+def test_a_checksum_is_its_formula_however_the_array_is_split(dtype, monkeypatch):
+    monkeypatch.setattr(_checksums, "_WORDS_AT_ONCE", 40)
     array = np.asarray(9 * normal(0, 8, 4, 3)).astype(dtype)
     words = array.ravel().view(f"u{min(array.itemsize, 4)}").tolist()
     expected = sum(word * 0x9E3779B97F4A7C15**i for i, word in enumerate(words)) % 2**64
     mesh = Mesh(np.reshape(jax.devices("cpu"), (4, 2)), ("x", "y"))
     layouts = [jax.device_put(array, NamedSharding(mesh, p)) for p in (P(), P("x"), P("y", "x"))]
-    assert checksums([array, *layouts]) == [expected] * 4
+    assert _checksums.checksums([array, *layouts]) == [expected] * 4
 
 
 @pytest.mark.parametrize(
