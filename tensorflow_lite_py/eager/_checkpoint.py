@@ -8,27 +8,32 @@ number, each entry's name, shape, dtype and checksum, and the entries that optim
 import contextlib
 import glob
 import json
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tensorflow_lite_py._arrays import PyTree, is_array
+from tensorflow_lite_py._arrays import PyTree
 from tensorflow_lite_py.eager import _checkpoint_folders as folders
 from tensorflow_lite_py.eager import _tracing
+from tensorflow_lite_py.eager._checkpoint_entries import (
+    Saved,
+    check_match,
+    check_same_training,
+    description,
+    entries_of,
+    holds_variables,
+    trained_by,
+)
 from tensorflow_lite_py.eager._checkpoint_folders import MANIFEST, Directory
 from tensorflow_lite_py.eager._checksums import checksums
-from tensorflow_lite_py.eager._frame import current_frame
-from tensorflow_lite_py.eager._names import joined, path_name
-from tensorflow_lite_py.eager._optimizer import Optimizer
-from tensorflow_lite_py.eager._store import VariableStore
-from tensorflow_lite_py.eager._streaming_metric import StreamingMetric
-from tensorflow_lite_py.eager._variable import Variable, assign_all, is_variable, locked
+from tensorflow_lite_py.eager._holding import locked
+from tensorflow_lite_py.eager._names import path_name
+from tensorflow_lite_py.eager._variable import assign_all, is_variable
 
 _FORMATS = 1, 2
 
@@ -48,14 +53,14 @@ def save_checkpoint(
             VariableStores. Each value is named by its path in the tree.
         keep: once this step is whole, delete all but the newest `keep`. By default none is deleted.
     """
-    ocp, path, entries = _orbax(), folders.step_path(directory, step), _entries(state)
+    ocp, path, entries = _orbax(), folders.step_path(directory, step), entries_of(state)
     keep = None if keep is None else folders.as_count(keep, "keep", least=1)
     if path.exists() and path not in _INTERRUPTED:
         raise FileExistsError(f"Step {step} is already saved in {directory}. Use a later step.")
     _INTERRUPTED.add(path)
     # Ctrl-C waits too: Orbax's threads would go on writing, under the next save.
     with locked(filter(is_variable, entries.values())), _tracing.under(_tracing.EAGER):
-        _write(ocp, path, entries, _trained(state, entries))
+        _write(ocp, path, entries, trained_by(state, entries))
         if keep and jax.process_index() == 0:
             folders.delete_older(directory, int(path.name), keep)
     _INTERRUPTED.discard(path)
@@ -78,7 +83,7 @@ def restore_checkpoint(
         partial: let the checkpoint hold more names than `state`, and let a table in `state` be
             taller than the saved one. Its further rows keep their values.
     """
-    ocp, entries = _orbax(), _entries(state)
+    ocp, entries = _orbax(), entries_of(state)
     path = _existing_path(directory, step)
     with _damage_named(path):
         manifest = json.loads((path / MANIFEST).read_bytes())
@@ -89,9 +94,9 @@ def restore_checkpoint(
             f"{_FORMATS[-1]}. Upgrade tensorflow_lite_py."
         )
     with _damage_named(path):
-        saved = {x["name"]: _Saved.of(i, x, version) for i, x in enumerate(manifest["entries"])}
-    _check_match(saved, entries, path, partial)
-    _check_same_training(trains, _trained(state, entries))
+        saved = {x["name"]: Saved.of(i, x, version) for i, x in enumerate(manifest["entries"])}
+    check_match(saved, entries, path, partial)
+    check_same_training(trains, trained_by(state, entries))
     with _tracing.under(_tracing.EAGER):
         with _damage_named(path):
             arrays = _read(ocp, path, saved, entries)
@@ -101,22 +106,10 @@ def restore_checkpoint(
         variables = {name: x for name, x in entries.items() if is_variable(x)}
         assign_all(list(variables.values()), [values[name] for name in variables])
     return jax.tree.map_with_path(
-        lambda path, leaf: leaf if _holds_variables(leaf) else values[path_name(path)],
+        lambda path, leaf: leaf if holds_variables(leaf) else values[path_name(path)],
         state,
         is_leaf=is_variable,
     )
-
-
-class _Saved(NamedTuple):
-    key: str  # among Orbax's arrays
-    shape: tuple[int, ...]
-    dtype: str
-    checksum: int | None
-
-    @classmethod
-    def of(cls, position: int, entry: dict[str, Any], version: int) -> "_Saved":
-        checksum = int(entry["checksum"], 16) if version > 1 else None
-        return cls(str(position), tuple(entry["shape"]), entry["dtype"], checksum)
 
 
 def _write(ocp: Any, path: Path, entries: dict[str, Any], trains: dict[str, str]) -> None:
@@ -124,7 +117,7 @@ def _write(ocp: Any, path: Path, entries: dict[str, Any], trains: dict[str, str]
     arrays = {str(i): _savable(x) for i, x in enumerate(values) if np.size(x)}
     sums = dict(zip(arrays, checksums(list(arrays.values())), strict=True))
     described = [
-        {"name": name, **_description(x), "checksum": f"{sums.get(str(i), 0):016x}"}
+        {"name": name, **description(x), "checksum": f"{sums.get(str(i), 0):016x}"}
         for i, (name, x) in enumerate(entries.items())
     ]
     manifest = {"format": _FORMATS[-1], "entries": described, "trains": trains}
@@ -144,9 +137,7 @@ def _write(ocp: Any, path: Path, entries: dict[str, Any], trains: dict[str, str]
         checkpointer.save(path, args=ocp.args.Composite(**items), force=True)
 
 
-def _read(
-    ocp: Any, path: Path, saved: dict[str, _Saved], entries: dict[str, Any]
-) -> dict[str, Any]:
+def _read(ocp: Any, path: Path, saved: dict[str, Saved], entries: dict[str, Any]) -> dict[str, Any]:
     """The entries that are not empty. Orbax pads a table that has grown with zeros."""
     names = [name for name in entries if 0 not in saved[name].shape]
     wanted = {saved[name].key: _restore_args(ocp, entries[name], saved[name]) for name in names}
@@ -196,90 +187,6 @@ def _orbax() -> ModuleType:
     return orbax.checkpoint
 
 
-def _holds_variables(leaf: Any) -> bool:
-    return isinstance(leaf, Variable | Optimizer | StreamingMetric | VariableStore)
-
-
-def _entries(state: PyTree) -> dict[str, Any]:
-    """Every Variable, array and number in `state`, by name."""
-    if current_frame() is not None or _tracing.surroundings().base is not _tracing.EAGER:
-        raise RuntimeError("Checkpoints hold real values: call this outside tfl.function and jit.")
-    found: list[tuple[str, Any]] = []
-    for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable):
-        name = path_name(path)
-        if isinstance(leaf, Optimizer):
-            found += [(joined(name, slot.name), slot) for slot in leaf.variables]
-        elif isinstance(leaf, StreamingMetric):
-            found += zip((joined(name, key) for key in leaf._keys), leaf.variables, strict=True)
-        elif isinstance(leaf, VariableStore):
-            found += [(joined(name, key), variable) for key, variable in leaf.variables.items()]
-        elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float):
-            found.append((name, leaf))
-        else:
-            raise TypeError(
-                f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which a checkpoint "
-                "cannot hold. Pass its Variables or arrays, in a dict or another pytree."
-            )
-    if repeated := [name for name, count in Counter(n for n, _ in found).items() if count > 1]:
-        raise ValueError(f"state holds two values under each of the names {repeated}. Rename one.")
-    return dict(found)
-
-
-def _trained(state: PyTree, entries: dict[str, Any]) -> dict[str, str]:
-    """For each key of each optimizer's state, the entry that it belongs to."""
-    names = {id(value): name for name, value in entries.items()}
-    return {
-        joined(path_name(path), key): names[id(variable)]
-        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable)
-        if isinstance(leaf, Optimizer) and leaf._step
-        for variable, key in leaf._step.keys.items()
-        if id(variable) in names
-    }
-
-
-def _check_same_training(saved: dict[str, str], current: dict[str, str]) -> None:
-    """Unnamed Variables are keyed by their order, so another order would swap their state."""
-    for key in sorted(saved.keys() & current.keys()):
-        if saved[key] != current[key]:
-            raise ValueError(
-                f"The optimizer state {key!r} was saved for {saved[key]!r}, but now belongs to "
-                f"{current[key]!r}, so nothing was restored. Build the optimizer with its "
-                "Variables in the saved order."
-            )
-
-
-def _description(leaf: Any) -> dict[str, Any]:
-    leaf = np.asarray(leaf) if isinstance(leaf, int | float) else leaf
-    return {"shape": list(leaf.shape), "dtype": str(leaf.dtype)}
-
-
-def _check_match(
-    saved: dict[str, _Saved], entries: dict[str, Any], path: Path, partial: bool
-) -> None:
-    problems = [f"{name!r} is not in the checkpoint" for name in entries if name not in saved]
-    for name, old in saved.items():
-        if name not in entries:
-            problems += [] if partial else [f"{name!r} is in the checkpoint, but not in state"]
-            continue
-        new = _description(entries[name])
-        shape = tuple(new["shape"])
-        has_grown = partial and old.shape and shape[1:] == old.shape[1:] and shape > old.shape
-        if new["dtype"] != old.dtype or not (shape == old.shape or has_grown):
-            problems.append(
-                f"{name!r} was saved as {old.dtype}{list(old.shape)}, "
-                f"but is {new['dtype']}{new['shape']}"
-            )
-        elif has_grown and isinstance(entries[name], jax.ShapeDtypeStruct):
-            problems.append(f"{name!r} has grown, but has no values for its further rows")
-    if problems:
-        raise ValueError(
-            f"state does not match {path}, so nothing was restored:\n  "
-            + "\n  ".join(problems)
-            + "\nMake every Variable before restoring; for an Optimizer, call its build method. "
-            "partial=True allows fewer names and taller tables."
-        )
-
-
 def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -302,7 +209,7 @@ def _sharding_of(leaf: Any) -> Any:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
-def _restore_args(ocp: Any, leaf: Any, saved: _Saved) -> Any:
+def _restore_args(ocp: Any, leaf: Any, saved: Saved) -> Any:
     sharding = _sharding_of(leaf)
     if sharding is None or len(sharding.device_set) == 1:
         return ocp.RestoreArgs(restore_type=np.ndarray)

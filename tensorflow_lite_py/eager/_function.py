@@ -17,8 +17,9 @@ from tensorflow_lite_py._arrays import PyTree, check_arguments_fit, fits, is_arr
 from tensorflow_lite_py._jaxprs import nested_equations
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._frame import Frame, current_frame
+from tensorflow_lite_py.eager._holding import locked, may_donate
 from tensorflow_lite_py.eager._program import Program, stage
-from tensorflow_lite_py.eager._variable import is_variable, locked, may_donate, writing
+from tensorflow_lite_py.eager._variable import is_variable, writing
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 

@@ -15,13 +15,13 @@ from tensorflow_lite_py._arrays import PyTree, promoting
 from tensorflow_lite_py._jaxprs import trace
 from tensorflow_lite_py.eager._frame import current_frame, eagerly
 from tensorflow_lite_py.eager._function import Function
+from tensorflow_lite_py.eager._holding import pinned
 from tensorflow_lite_py.eager._names import distinct_names, path_name
 from tensorflow_lite_py.eager._placement import ANYWHERE, Placement, placing
 from tensorflow_lite_py.eager._variable import (
     Variable,
     is_differentiable,
     is_variable,
-    pinned,
     writing,
 )
 from tensorflow_lite_py.optimizers._sparse import as_transform, sparse

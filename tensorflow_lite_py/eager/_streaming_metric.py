@@ -10,11 +10,12 @@ import jax.numpy as jnp
 
 from tensorflow_lite_py._arrays import PyTree
 from tensorflow_lite_py.eager._frame import current_frame, eagerly
+from tensorflow_lite_py.eager._holding import locked
 from tensorflow_lite_py.eager._names import distinct_names, joined, path_name
 from tensorflow_lite_py.eager._placement import default_placement, placing
 from tensorflow_lite_py.eager._scopes import current_scope
 from tensorflow_lite_py.eager._store import collection_names, current_store
-from tensorflow_lite_py.eager._variable import Variable, assign_all, locked, writing
+from tensorflow_lite_py.eager._variable import Variable, assign_all, writing
 
 
 class StreamingMetric:

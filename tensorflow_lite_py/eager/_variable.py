@@ -12,7 +12,7 @@ import copy
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from tensorflow_lite_py._jaxprs import labelled
 from tensorflow_lite_py.eager import _tracing
 from tensorflow_lite_py.eager._array_like import ArrayLike
 from tensorflow_lite_py.eager._frame import Frame, current_frame, eagerly
-from tensorflow_lite_py.eager._interrupts import Uninterrupted
+from tensorflow_lite_py.eager._holding import locked, may_donate
 from tensorflow_lite_py.eager._placement import ANYWHERE, Placement, default_placement, placing
 from tensorflow_lite_py.sparse import _lookup
 from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices, is_sparse
@@ -322,47 +322,6 @@ def is_variable(leaf: Any) -> bool:
 
 def is_differentiable(value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
-
-
-class locked:
-    """Holds the Variables against other threads, and against Ctrl-C.
-
-    Locks are taken in one order, so the block must not use any other Variable.
-    """
-
-    __slots__ = ("_locks", "_uninterrupted")
-
-    def __init__(self, variables: Iterable[Variable]) -> None:
-        self._locks = [variable._safe_lock for variable in sorted(variables, key=id)]
-        self._uninterrupted = Uninterrupted()
-
-    def __enter__(self) -> None:
-        self._uninterrupted.__enter__()
-        for lock in self._locks:
-            lock.acquire()
-
-    def __exit__(self, *_: Any) -> None:
-        for lock in self._locks:
-            lock.release()
-        self._uninterrupted.__exit__()
-
-
-@contextlib.contextmanager
-def pinned(variables: Sequence[Variable]) -> Iterator[list[jax.Array]]:
-    """The values, for a block that may use other Variables. An update meanwhile makes a copy."""
-    pin = object()
-    try:
-        for variable in variables:
-            variable._pins.add(pin)
-        yield [variable._read(lend=True) for variable in variables]
-    finally:
-        for variable in variables:
-            variable._pins.discard(pin)
-
-
-def may_donate() -> bool:
-    """JAX's checks raise after the step has run, when the old values would be gone."""
-    return not (jax.debug_nans.value or jax.debug_infs.value)
 
 
 @contextlib.contextmanager
