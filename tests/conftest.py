@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import re
@@ -11,6 +12,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# CI compiles with XLA's older emitters, which are quicker. A program that a test compiles by hand,
+# to look at its buffers or its kernels, has to be the one that users get.
+if "xla_cpu_use_fusion_emitters=false" in os.environ.get("XLA_FLAGS", ""):
+    jax.stages.Lowered.compile = functools.partialmethod(
+        jax.stages.Lowered.compile, compiler_options={"xla_cpu_use_fusion_emitters": True}
+    )
 
 settings.register_profile(
     "seeded",

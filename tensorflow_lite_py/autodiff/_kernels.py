@@ -60,14 +60,17 @@ def launch(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results
     return results
 
 
-def on_touched(
-    interpreter: Interpreter, eqn: Equation, x: Value, gradient: Value, *_: Value
-) -> Results:
-    """To the plain step this gradient is dense, and its zeros do not mark rows as untouched."""
-    if not is_row_sparse(gradient) or np.signbit(np.real(gradient.background.fills)).all():
+def on_touched(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:
+    """To the plain step this gradient is dense, so only a -0.0 can mark a row as untouched."""
+    x, gradient = operands[:2]
+    if not is_row_sparse(gradient):
         return None
-    interpreter.scope.note(_ledger.ReachedLazy(gradient))
-    return [x]
+    negative = np.signbit(np.real(gradient.background.fills))
+    if not negative.all():
+        interpreter.scope.note(_ledger.ReachedLazy(gradient))
+    if not negative.any():
+        return [x]
+    return plain_if(True, interpreter, eqn, *operands)
 
 
 def spread_bags(interpreter: Interpreter, eqn: Equation, *operands: Value) -> Results:

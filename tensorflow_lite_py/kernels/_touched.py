@@ -27,7 +27,7 @@ mark_untouched.defjvp(lambda primals, tangents: (mark_untouched(*primals), tange
 def _on_touched(x: jax.Array, gradient: jax.Array, *old: jax.Array, **_: Any) -> list[jax.Array]:
     zero = gradient == 0
     # Arithmetic makes a -0.0 by chance, but seldom without a +0.0 beside it.
-    is_marked = ~(zero & ~jnp.signbit(gradient.real)).any()
+    is_marked = ~(zero & (1 / gradient.real > 0)).any()  # the pass cannot follow `signbit`
     untouched = is_marked & zero.all(tuple(range(1, gradient.ndim)))
     elsewhere = (old[0] if old else jnp.array(-0.0)).astype(x.dtype)
     return [jnp.where(per_row(untouched, x), elsewhere, x)]

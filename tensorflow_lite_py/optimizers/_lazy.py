@@ -23,6 +23,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     Untouched rows and their state keep their bits, so `lazy(optax.adam(1e-3))` is lazy Adam: its
     moments decay only when their row is touched, which differs from dense Adam. Dense leaves get
     plain `inner`, in the same call, so a global norm covers every leaf. The state is `inner`'s own.
+    Masks see a table's real shape, but a norm or a mean of it, as in LAMB, sees the touched rows.
 
     >>> table, tx = jnp.ones(3), tfl.optimizers.lazy(optax.adamw(0.5, weight_decay=1.0))
     >>> gradient = tfl.IndexedSlices(jnp.array([2.0]), jnp.array([1]), (3,))

@@ -1,5 +1,7 @@
 """`lazy` and `sparse` are the same optimizers whatever wrappers stand around or inside them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,6 +211,21 @@ def test_a_dense_gradient_of_a_table_moves_only_the_rows_looked_up(name, route):
     tfl.Optimizer(tx).apply_gradients(zip(found, variables, strict=True))
     assert np.flatnonzero((table != PARAMS["table"]).any(1)).tolist() == rows
     assert (w != PARAMS["w"]).all()  # a weight that is read whole decays where its gradient is 0
+
+
+@pytest.mark.parametrize("grad", [jax.grad, tfl.grad])
+def test_row_sparse_changes_no_result_of_lazy_on_a_dense_gradient(grad):
+    def step(core, table, scale):
+        tx = optax.chain(optax.clip_by_global_norm(0.1), lazy(core))
+        gradient = grad(lambda t: (scale * t)[jnp.array([4, 6])].sum())(table)
+        return table + tx.update(gradient, tx.init(table), table)[0]
+
+    decaying = functools.partial(step, optax.adamw(0.1, weight_decay=0.5))
+    results = [jax.jit(f)(PARAMS["table"], 2.0) for f in (decaying, tfl.row_sparse(decaying))]
+    assert_close(*results)
+    assert (results[0] != PARAMS["table"]).any(1).sum() == (2 if grad is tfl.grad else HEIGHT)
+    report = tfl.explain(functools.partial(step, optax.sgd(0.1)), struct(10**5, 2), struct())
+    assert report.tables[0].sparse
 
 
 def test_dense_zeros_from_arithmetic_get_the_plain_transform():
