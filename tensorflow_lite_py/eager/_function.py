@@ -85,7 +85,7 @@ class Function:
         for leaf in leaves:
             if is_traced(leaf):
                 arguments.append(leaf)
-                signature.append(jax.typeof(leaf))
+                signature.append(_type_of(leaf))
                 if not fits(leaf):
                     check_arguments_fit(args, kwargs, is_variable)
             elif _is_option(leaf):
@@ -204,6 +204,15 @@ class _Compiled:
 
 def is_traced(leaf: Any) -> bool:
     return type(leaf) in (int, float, complex) or is_array(leaf)
+
+
+def _type_of(leaf: Any) -> Any:
+    try:
+        return jax.typeof(leaf)
+    except ValueError as error:  # JAX's caches wrap whatever is raised as they compare keys
+        if "KeyboardInterrupt" in str(error):
+            raise KeyboardInterrupt from error
+        raise
 
 
 def _is_option(leaf: Any) -> bool:

@@ -25,9 +25,10 @@ def interrupt_after(seconds):
     """A timer whose handler is Ctrl-C's. The block has to run until it is interrupted."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises((KeyboardInterrupt, ValueError)) as raised:
             signal.setitimer(signal.ITIMER_REAL, seconds)
             yield
+        assert "KeyboardInterrupt" in repr(raised.value)  # a JAX op may wrap it in a ValueError
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
