@@ -4,6 +4,7 @@ INTERRUPTS sets how many are sent to each kind of step.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -20,25 +21,19 @@ COUNT = int(os.environ.get("INTERRUPTS", 25))
 IDS = jnp.arange(256)
 
 
-@contextlib.contextmanager
-def interrupt_after(seconds):
-    """A timer whose handler is Ctrl-C's. The block has to run until it is interrupted."""
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt(seconds, step, first=lambda: None):
+    """Calls `first`, then `step` over and over, until a timer runs Ctrl-C's handler."""
+    previous, deadline = signal.signal(signal.SIGALRM, signal.default_int_handler), time.time() + 1
     try:
-        with pytest.raises((KeyboardInterrupt, ValueError)) as raised:
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            yield
-        assert "KeyboardInterrupt" in repr(raised.value)  # a JAX op may wrap it in a ValueError
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        first()
+        while time.time() < deadline:  # Python drops an interrupt that lands in a destructor
+            step()
+    except (KeyboardInterrupt, ValueError) as error:
+        assert "KeyboardInterrupt" in repr(error)  # a JAX op may wrap it in a ValueError
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
-
-
-def keep_calling(step):
-    deadline = time.monotonic() + 1  # Python drops an interrupt that lands in a destructor
-    while time.monotonic() < deadline:
-        step()
-    raise KeyboardInterrupt
 
 
 def training():
@@ -76,8 +71,7 @@ def test_an_interrupt_leaves_whole_steps(make, tmp_path):
     step, counts = make()
     step(), step()
     for seconds in np.random.default_rng(0).uniform(0.0005, 0.01, COUNT):
-        with interrupt_after(seconds):
-            keep_calling(step)
+        interrupt(seconds, step)
         assert len({count.item() for count in counts()}) == 1
     tfl.save_checkpoint(tmp_path, 0, counts())
     assert counts()[0] > 2
@@ -88,12 +82,11 @@ def test_a_save_can_be_repeated_right_after_an_interrupt(tmp_path):
     table = tfl.Variable(jnp.zeros((1000, 64)))
     tfl.save_checkpoint(tmp_path, 0, table)
     for step, seconds in enumerate(np.random.default_rng(0).uniform(0.002, 0.02, COUNT // 5), 1):
-        with interrupt_after(seconds):
-            tfl.save_checkpoint(tmp_path, step, table, keep=1)
-            keep_calling(lambda: None)
+        save = functools.partial(tfl.save_checkpoint, tmp_path, step, table, keep=1)
+        interrupt(seconds, lambda: None, first=save)
         table.assign(jnp.full(table.shape, float(step % 2)))  # every other one finds other values
         with contextlib.suppress(FileExistsError):  # the save returned before the interrupt came
-            tfl.save_checkpoint(tmp_path, step, table, keep=1)
+            save()
             assert tfl.restore_checkpoint(tmp_path, table.value)[0, 0] == step % 2
         assert os.listdir(tmp_path) == [str(step)]
 
