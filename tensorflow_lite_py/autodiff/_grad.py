@@ -107,8 +107,7 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
         if is_sparse(gradient):
             continue
         if choices[index] == "auto" and reach[index] <= Reach.LOOKUPS and np.ndim(gradient):
-            unread = reach[index] is Reach.NOWHERE
-            gradients[index] = jnp.full_like(gradient, -0.0) if unread else mark_untouched(gradient)
+            gradients[index] = mark_untouched(jnp.asarray(gradient))
         elif choices[index] is not True:
             gradients[index] = jnp.asarray(gradient)
         elif reach[index] is Reach.NOWHERE and np.ndim(gradient) and len(gradient):

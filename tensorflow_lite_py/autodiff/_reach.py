@@ -16,7 +16,7 @@ _KEEP_ZEROS = """
 
 
 class Reach(enum.IntEnum):
-    NOWHERE = 0  # being linear in the cotangent, a gradient that does not depend on it is zero
+    NOWHERE = 0  # it does not depend on the cotangent: zero, unless a custom rule made it up
     LOOKUPS = 1  # it is zero but for what was looked up
     COTANGENT = 2  # it is zero wherever the cotangent is
     EVERYWHERE = 3

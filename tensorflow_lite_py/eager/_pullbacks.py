@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend import core
 from jax.interpreters import ad
 
+from tensorflow_lite_py._jaxprs import opened
 from tensorflow_lite_py.autodiff._interpreter import Goal
 from tensorflow_lite_py.autodiff._reach import Reach, reach_of_outputs
 from tensorflow_lite_py.autodiff._rewrite import rewrite
@@ -120,9 +123,10 @@ class _Plan:
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
         given = [Reach.NOWHERE] * len(residuals) + [Reach.COTANGENT] * len(cotangents)
-        supply = zip(gradients, reach_of_outputs(jaxpr, given), strict=True)
+        found = (None if zero else x for x, zero in zip(gradients, _zeros(jaxpr), strict=True))
+        supply = zip(found, reach_of_outputs(jaxpr, given), strict=True)
         pairs = [next(supply) if keep else (None, Reach.NOWHERE) for keep in wanted]
-        return Gradients((x if reach else None for x, reach in pairs), tuple(r for _, r in pairs))
+        return Gradients((x for x, _ in pairs), tuple(reach for _, reach in pairs))
 
 
 @functools.lru_cache(maxsize=2048)
@@ -159,3 +163,17 @@ def _vjp(
 
 def _with_zeros(cotangents: dict[int, Any], types: dict[int, Any]) -> dict[int, Any]:
     return {i: cotangents[i] if i in cotangents else symbolic_zero(t) for i, t in types.items()}
+
+
+def _zeros(closed: Any) -> list[bool]:
+    """Which outputs are the zeros that JAX gives an operand that is not connected."""
+    jaxpr = opened(closed)[0]
+    zeros: set[int] = set()
+
+    def is_zero(atom: Any) -> bool:
+        return not np.any(atom.val) if isinstance(atom, core.Literal) else id(atom) in zeros
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("broadcast_in_dim", "pvary") and is_zero(eqn.invars[0]):
+            zeros.add(id(eqn.outvars[0]))
+    return list(map(is_zero, jaxpr.outvars))

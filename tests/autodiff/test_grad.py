@@ -228,3 +228,12 @@ def test_a_lookup_in_aux_does_not_make_xla_copy_the_table():
         return table - gradient, aux
 
     assert temporaries(step, struct(10**6, 4), IDS, donate=0) < MIB
+
+
+def test_a_backward_rule_that_ignores_its_cotangent_keeps_its_gradient():
+    total = jax.custom_vjp(lambda x: x.sum())
+    total.defvjp(lambda x: (x.sum(), x), lambda x, _: (3 * x,))
+    v = tfl.Variable([1.0, 2.0])
+    with tfl.GradientTape() as tape:
+        loss = jax.jit(total)(v)
+    assert tfl.grad(total)(v.value).tolist() == tape.gradient(loss, v).tolist() == [3, 6]
