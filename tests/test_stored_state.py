@@ -62,3 +62,29 @@ def test_pickles_of_variables_on_replicas():
     assert (local_sum, mirrored_mean) == (5 + 28, 5 + 3.5)
     assert (local_sum.trainable, mirrored_mean.trainable) == (False, True)
     assert table.tolist() == list(range(16))
+
+
+def test_pickles_of_a_store_and_what_it_holds():
+    """Stored after one hit among two targets, with a weight of 2."""
+    stored = unpickled("eager_v1.pickle")
+    store, streaming = stored["store"], stored["streaming"]
+    assert [v.tolist() for v in store.collection("biases")] == [[1, 2]]
+    assert [loss.tolist() for loss in store.regularization_losses()] == [[1, 2]]
+    store.collection("metric_updates")[0]([[0.9, 0.1]], [[0, -1]])
+    assert_close(streaming.result(), 2 / 3)
+    with store:
+        assert tfl.get_variable("layer/bias") is store.variables["layer/bias"]
+        drawn = tfl.get_variable("new", shape=(2,))
+    with tfl.VariableStore(seed=3):
+        assert drawn.tolist() == tfl.get_variable("new", shape=(2,)).tolist()
+    assert stored["reuse"] is tfl.Reuse.CREATE_NEW_ONLY
+    assert stored["getter"].reduction is tfl.distribute.Reduction.SUM
+    assert "3 of 100" in str(stored["report"])
+
+
+def test_pickles_of_an_optimizer_and_a_function():
+    """Stored after one step from 10, by a transform that subtracts the sum of all gradients."""
+    stored = unpickled("training_v1.pickle")
+    stored["optimizer"].apply_gradients([(2.0, stored["variable"])])
+    assert stored["variable"] == 10 - 1 - 3
+    assert stored["function"](-2.0) == 2
