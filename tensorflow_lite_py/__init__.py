@@ -1,34 +1,30 @@
 """Row-sparse gradients and TensorFlow's other training pieces, for JAX."""
 
-from tensorflow_lite_py import _optional, distribute, metrics, optimizers
-from tensorflow_lite_py.autodiff._explain import explain
-from tensorflow_lite_py.autodiff._grad import grad, value_and_grad
-from tensorflow_lite_py.autodiff._row_sparse import row_sparse
-from tensorflow_lite_py.ops._clip_by_norm import (
-    clip_by_average_norm,
-    clip_by_global_norm,
-    clip_by_norm,
-    global_norm,
-)
-from tensorflow_lite_py.ops._clip_by_value import clip_by_value, clip_by_value_gradient
-from tensorflow_lite_py.ops._pooling import fractional_avg_pool, fractional_max_pool
-from tensorflow_lite_py.optimizers import sparse_apply_adagrad
-from tensorflow_lite_py.sparse._indexed_slices import IndexedSlices
-from tensorflow_lite_py.sparse._lookup import embedding_bag, embedding_lookup
+from . import _moved, _optional, distribute, metrics, optimizers
+from .autodiff._grad import grad, value_and_grad
+from .autodiff._row_sparse import row_sparse
+from .autodiff.explain import explain
+from .ops._clip_by_norm import clip_by_average_norm, clip_by_global_norm, clip_by_norm, global_norm
+from .ops._clip_by_value import clip_by_value, clip_by_value_gradient
+from .ops._pooling import fractional_avg_pool, fractional_max_pool
+from .optimizers import sparse_apply_adagrad
+from .sparse._indexed_slices import IndexedSlices
+from .sparse._lookup import embedding_bag, embedding_lookup
 
 try:
-    from tensorflow_lite_py.eager._checkpoint import restore_checkpoint, save_checkpoint
-    from tensorflow_lite_py.eager._checkpoint_folders import latest_checkpoint
-    from tensorflow_lite_py.eager._function import function
-    from tensorflow_lite_py.eager._get_variable import get_variable
-    from tensorflow_lite_py.eager._optimizer import Optimizer
-    from tensorflow_lite_py.eager._scopes import Reuse, VariableGetter, variable_scope
-    from tensorflow_lite_py.eager._store import VariableStore
-    from tensorflow_lite_py.eager._streaming_metric import StreamingMetric
-    from tensorflow_lite_py.eager._tape import GradientTape
-    from tensorflow_lite_py.eager._variable import Variable
+    from .eager._get_variable import get_variable
+    from .eager._optimizer import Optimizer
+    from .eager._scopes import Reuse, VariableGetter, variable_scope
+    from .eager._store import VariableStore
+    from .eager._streaming_metric import StreamingMetric
+    from .eager.checkpoints._checkpoint import restore_checkpoint, save_checkpoint
+    from .eager.checkpoints._folders import latest_checkpoint
+    from .eager.tape._tape import GradientTape
+    from .eager.variables._function import function
+    from .eager.variables._variable import Variable
 except _optional.MISSING_HOOKS as _error:
     _optional.without_eager_mode(globals(), _error)
+_moved.keep_old_names()
 
 __all__ = [
     "GradientTape",

@@ -2,20 +2,24 @@
 
 import contextlib
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 PyTree = Any
+Arrays = Sequence[jax.Array]
+ArrayFunction = Callable[..., Arrays]
+IsLeaf = Callable[[Any], bool] | None
+AxisNames = frozenset[Hashable]
 
 _ON_HOST = np.ndarray, np.generic
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def concrete(value: object) -> np.ndarray | None:
     """The value on the host, or None while it is being traced."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return None
@@ -24,8 +28,18 @@ def concrete(value: Any) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_inexact(value: object) -> bool:
+    """Whether an array, or its type, holds floats or complex numbers, so can have a gradient."""
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def as_values(tree: PyTree) -> PyTree:
+    """The tree with each Variable read: a Variable is a pytree, whose one leaf is its value."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 @contextlib.contextmanager
@@ -51,16 +65,16 @@ def squared_magnitude(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
-def as_floats(value: Any, name: str) -> jax.Array:
+def as_floats(value: ArrayLike, name: str) -> jax.Array:
     array = value if isinstance(value, jax.Array) else jnp.asarray(value)
-    if not jnp.issubdtype(array.dtype, jnp.inexact):
+    if not is_inexact(array):
         raise TypeError(
             f"{name} must hold floats, got {array.dtype}. Cast it with .astype(jnp.float32)."
         )
     return array
 
 
-def fits(value: Any) -> bool:
+def fits(value: object) -> bool:
     """False for NumPy integers that JAX would wrap round, in narrowing them to 32 bits."""
     if not isinstance(value, _ON_HOST) or value.dtype.kind not in "iu" or value.itemsize < 8:
         return True
@@ -75,17 +89,17 @@ def check_fits(value: Any, name: str) -> None:
         narrow = jax.dtypes.canonicalize_dtype(value.dtype)
         raise ValueError(
             f"{name} holds {np.extract(value.astype(narrow) != value, value)[0]}, which does not "
-            f"fit {narrow}. Renumber the ids, or turn on jax_enable_x64."
+            f"fit {narrow}. Turn on jax_enable_x64 or, if they are ids, renumber them."
         )
 
 
-def check_arguments_fit(args: Any, kwargs: Any, is_leaf: Any = None) -> None:
+def check_arguments_fit(args: PyTree, kwargs: PyTree, is_leaf: IsLeaf = None) -> None:
     for kind, tree in ("args", args), ("kwargs", kwargs):
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_leaf):
             check_fits(leaf, kind + jax.tree_util.keystr(path))
 
 
-def as_ids(value: Any, name: str) -> jax.Array:
+def as_ids(value: ArrayLike, name: str) -> jax.Array:
     """Integer ids of at least 32 bits. Refuses ids that JAX would silently truncate."""
     try:
         host = None if isinstance(value, jax.Array) else concrete(value)
@@ -110,7 +124,7 @@ def as_ids(value: Any, name: str) -> jax.Array:
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
-def check_not_negative(value: Any, name: str, nan_ok: bool = False) -> None:
+def check_not_negative(value: object, name: str, nan_ok: bool = False) -> None:
     host = concrete(value)
     if host is None:
         return
@@ -125,17 +139,17 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(size in (1, goal) for size, goal in pairs)
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
+def varying_axes(x: ArrayLike) -> AxisNames:
     """The `shard_map` axes over which `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying
 
 
-def vary_over(x: Any, axes: frozenset[Any]) -> Any:
+def vary_over(x: jax.Array, axes: AxisNames) -> jax.Array:
     missing = axes - varying_axes(x)
     return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
-def vary_alike(*arrays: Any) -> list[Any]:
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Gives the arrays one `shard_map` type, as raw primitives and custom VJPs require."""
     axes = frozenset().union(*map(varying_axes, arrays))
     return [vary_over(x, axes) for x in arrays]

@@ -1,17 +1,22 @@
 """Tracing to a jaxpr and walking one, the same way on every supported JAX."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from jax import lax
+from jax.core import Atom, ShapedArray
 from jax.extend import core, source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-from tensorflow_lite_py._arrays import PyTree, is_array
+from ._arrays import PyTree, is_array
+from ._splices import splice_tree
 
-Equation = Any
+AnyJaxpr = Jaxpr | ClosedJaxpr  # newer releases of JAX have only the one class
+Site = tuple[JaxprEqn, ...]  # an equation, after the calls and loops that enclose it
+T = TypeVar("T")
 
 BACKWARD = "transpose"  # JAX's own label for the equations of a backward pass
 NEEDS_VALUES = (  # what a function raises if it can be run, but not traced
@@ -21,15 +26,24 @@ NEEDS_VALUES = (  # what a function raises if it can be run, but not traced
 )
 
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+def opened(jaxpr: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    return cast(Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), getattr(jaxpr, "consts", ())
 
 
-def is_literal(atom: Any) -> bool:
-    return isinstance(atom, core.Literal)
+def avals_of(atoms: Iterable[Atom]) -> list[ShapedArray]:
+    """Their types, for callers that know them to be arrays and not refs or tokens."""
+    return [cast(ShapedArray, atom.aval) for atom in atoms]
 
 
-def nested_equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Equation]:
+def in_aval(eqn: JaxprEqn, position: int = 0) -> ShapedArray:
+    return cast(ShapedArray, eqn.invars[position].aval)
+
+
+def out_aval(eqn: JaxprEqn) -> ShapedArray:
+    return cast(ShapedArray, eqn.outvars[0].aval)
+
+
+def nested_equations(jaxpr: AnyJaxpr, seen: set[int] | None = None) -> Iterator[JaxprEqn]:
     seen = set() if seen is None else seen
     for eqn in opened(jaxpr)[0].eqns:
         yield eqn
@@ -39,49 +53,85 @@ def nested_equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Equat
                 yield from nested_equations(inner, seen)
 
 
-def must_run(eqn: Equation) -> bool:
+def must_run(eqn: JaxprEqn) -> bool:
     """Whether it matters though no result is used: by an effect, or as a check for `checkify`."""
-    return bool(eqn.effects) or (eqn.primitive is lax.gather_p and eqn.invars[0].aval.size == 0)
+    return bool(eqn.effects) or (eqn.primitive is lax.gather_p and in_aval(eqn).size == 0)
 
 
-def labelled(label: str) -> AbstractContextManager[Any]:
+def labelled(label: str) -> AbstractContextManager[object]:
     """Labels the block's equations, as `grad` and `vmap` do and as no `named_scope` can."""
     return source_info_util.transform_name_stack(label)
 
 
-def has_label(eqn: Equation, label: str) -> bool:
+def has_label(site: Site, label: str) -> bool:
     (wanted,) = source_info_util.NameStack().transform(label).stack
-    stack = eqn.source_info.name_stack.stack
-    return any(type(entry) is type(wanted) and entry == wanted for entry in stack)
-
-
-def dependent_outputs(jaxpr: Any, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs are computed from the marked inputs."""
-    jaxpr = opened(jaxpr)[0]
-    dependent = set(map(id, compress(jaxpr.invars, inputs)))
-    for eqn in jaxpr.eqns:
-        if any(id(var) in dependent for var in eqn.invars):
-            dependent.update(map(id, eqn.outvars))
-    return [id(var) in dependent for var in jaxpr.outvars]
+    entries = (entry for eqn in site for entry in eqn.source_info.name_stack.stack)
+    return any(type(entry) is type(wanted) and entry == wanted for entry in entries)
 
 
 def live_equations(
-    jaxpr: Any, wanted: Sequence[bool], keep: Callable[[Equation], bool]
-) -> list[tuple[Equation, list[bool], set[Any]]]:
-    """The equations that matter, each with the outputs that do and the variables that it ends."""
-    outputs = [var for var, want in zip(jaxpr.outvars, wanted, strict=True) if want]
-    live = {var for var in outputs if isinstance(var, core.Var)}
+    jaxpr: AnyJaxpr, wanted: Sequence[bool], keep: Callable[[JaxprEqn], bool] = must_run
+) -> list[JaxprEqn]:
+    """The equations that the wanted outputs need, with a `DropVar` for each unused result."""
+    jaxpr = opened(jaxpr)[0]
+    live = {id(var) for var, want in zip(jaxpr.outvars, wanted, strict=True) if want}
     kept = []
     for eqn in reversed(jaxpr.eqns):
-        used = [var in live for var in eqn.outvars]
-        if any(used) or must_run(eqn) or keep(eqn):
-            ending = {var for var in eqn.invars if isinstance(var, core.Var)} - live
-            live |= ending
-            kept.append((eqn, used, ending))
+        if not live.isdisjoint(map(id, eqn.outvars)) or keep(eqn):
+            live.update(map(id, eqn.invars))
+            results = [var if id(var) in live else core.DropVar(var.aval) for var in eqn.outvars]
+            kept.append(eqn if results == eqn.outvars else eqn.replace(outvars=results))
     return kept[::-1]
 
 
-def bind(eqn: Equation, *operands: Any) -> list[Any]:
+def walk(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[T],
+    step: Callable[[JaxprEqn, list[T]], Sequence[T]],
+    lift: Callable[[Atom, Any], T] = lambda atom, value: value,
+    *,
+    constants: Sequence[T] | None = None,
+    equations: Sequence[JaxprEqn] | None = None,
+) -> list[T]:
+    """`eval_jaxpr` over values of any kind: arrays, the pass's forms, or facts about them.
+
+    Args:
+        jaxpr: what to evaluate.
+        inputs: one for each of its inputs.
+        step: gives an equation's results from its operands.
+        lift: makes a value of each literal and constant. An open jaxpr's constants are None.
+        constants: values to use in place of its constants.
+        equations: only these are run. An output that none of them makes is None.
+    """
+    jaxpr, own = opened(jaxpr)
+    if constants is None:
+        constants = [lift(var, value) for var, value in zip_longest(jaxpr.constvars, own)]
+    equations = jaxpr.eqns if equations is None else equations
+    binders = map(id, [*jaxpr.constvars, *jaxpr.invars])
+    env: dict[int, Any] = dict(zip(binders, [*constants, *inputs], strict=True))
+    last_users = {id(atom): eqn for eqn in equations for atom in eqn.invars}
+    outputs = set(map(id, jaxpr.outvars))
+
+    def read(atom: Atom) -> Any:
+        return lift(atom, atom.val) if isinstance(atom, core.Literal) else env.get(id(atom))
+
+    for eqn in equations:
+        env.update(zip(map(id, eqn.outvars), step(eqn, list(map(read, eqn.invars))), strict=True))
+        for key in set(map(id, eqn.invars)) - outputs:
+            if last_users[key] is eqn:  # outside `jit`, this frees the array
+                env.pop(key, None)
+    return list(map(read, jaxpr.outvars))
+
+
+def bodies_of(eqn: JaxprEqn, operands: list[T]) -> list[tuple[Jaxpr, list[T]]]:
+    """Each jaxpr that maps the equation's operands to its results, with the operands it takes."""
+    given = operands[1:] if eqn.primitive is lax.cond_p else operands
+    bodies = list(core.jaxprs_in_params(eqn.params))
+    fit = all((len(x.invars), len(x.outvars)) == (len(given), len(eqn.outvars)) for x in bodies)
+    return [(body, given) for body in bodies if fit]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[jax.Array]:
     """Runs the equation as written, keeping its names and source line for profiles and errors."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -92,45 +142,26 @@ def bind(eqn: Equation, *operands: Any) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def stage(function: Callable[..., PyTree], *avals: Any) -> tuple[Callable[..., PyTree], PyTree]:
-    """Traces `function` once. Returns a replay of it, and its outputs' types."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*avals)
-    structure = jax.tree.structure(shapes)
-
-    def replay(*arguments: Any) -> PyTree:
-        return jax.tree.unflatten(structure, core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments)))
-
-    return replay, jax.tree.unflatten(structure, jaxpr.out_avals)
-
-
 class Traced(NamedTuple):
-    jaxpr: Any
+    jaxpr: ClosedJaxpr
     inputs: list[Any]  # the array leaves of the arguments
-    rebuild: Callable[[Sequence[Any]], PyTree]  # makes the result from the jaxpr's outputs
+    rebuild: Callable[[Iterable[Any]], PyTree]  # makes the result from the jaxpr's outputs
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        """The function's result for arguments of the same types, without tracing it again."""
+        return self.rebuild(core.jaxpr_as_fun(self.jaxpr)(*splice_tree(arguments)[0]))
 
 
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Traced:
-    """Traces over the array leaves only, so that flags, functions and the like pass through."""
-    inputs, rebuild_arguments = split_arrays(arguments)
+    """Traces over arrays and their types only, so that flags and functions pass through."""
+    inputs, rebuild_arguments = splice_tree(
+        arguments, lambda leaf: is_array(leaf) or isinstance(leaf, ShapedArray)
+    )
     rebuilders = []
 
-    def on_arrays(*tracers: Any) -> list[Any]:
-        outputs, rebuild = split_arrays(function(*rebuild_arguments(tracers)))
+    def on_arrays(*tracers: jax.Array) -> list[jax.Array]:
+        outputs, rebuild = splice_tree(function(*rebuild_arguments(tracers)))
         rebuilders.append(rebuild)
         return outputs
 
     return Traced(jax.make_jaxpr(on_arrays)(*inputs), inputs, rebuilders[0])
-
-
-def split_arrays(tree: PyTree) -> tuple[list[Any], Callable[[Sequence[Any]], PyTree]]:
-    """The tree's arrays, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
-    others = [None if is_array(leaf) else leaf for leaf in leaves]
-
-    def rebuild(arrays: Sequence[Any]) -> PyTree:
-        supply = iter(arrays)
-        return jax.tree.unflatten(
-            structure, [next(supply) if other is None else other for other in others]
-        )
-
-    return [leaf for leaf in leaves if is_array(leaf)], rebuild

@@ -6,17 +6,16 @@ factor `limit / norm`. Both are therefore held as a mantissa and a power of two.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import promoting, squared_magnitude, summing_dtype
-from tensorflow_lite_py.kernels import add_up, sum_squares
-
-Axes = tuple[int, ...] | None  # None: every axis of every array, down to one scalar
+from ._arrays import Arrays, PyTree, promoting, squared_magnitude, summing_dtype
+from .kernels import Axes, add_up, sum_squares
 
 
 class Split(NamedTuple):
@@ -41,7 +40,7 @@ class Shrinkage(NamedTuple):
         )
 
 
-def real_dtype(arrays: Sequence[jax.Array]) -> Any:
+def real_dtype(arrays: Sequence[jax.Array]) -> np.dtype:
     return jnp.finfo(summing_dtype(jnp.float32, *(x.dtype for x in arrays))).dtype
 
 
@@ -52,7 +51,7 @@ def split(x: jax.Array) -> Split:
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 @promoting()
-def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
+def l2_norm(arrays: Arrays, axes: Axes) -> tuple[jax.Array, Split]:
     """The norm, plain and split. Its derivative is `x / norm`, and 0 at zero."""
     dtype = real_dtype(arrays)
 
@@ -76,7 +75,7 @@ def l2_norm(arrays: list[jax.Array], axes: Axes) -> tuple[jax.Array, Split]:
 
 @l2_norm.defjvp
 @promoting()
-def _l2_norm_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _l2_norm_jvp(axes: Axes, primals: tuple[Arrays], tangents: tuple[Arrays]) -> PyTree:
     norm, (mantissa, exponent) = result = l2_norm(primals[0], axes)
     divisor = jnp.where(mantissa == 0, jnp.inf, mantissa)
     products = []
@@ -111,7 +110,7 @@ def shrink_to_norm(x: jax.Array, limit: ArrayLike, axes: Axes, times: int = 1) -
     return shrinkage(parts, jnp.asarray(limit, norm.dtype), times).apply(x)
 
 
-def _power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
     """Exact, unlike `exp2`. Below the normal range it is 0."""
     info = jnp.finfo(dtype)
     biased = jnp.maximum(exponent + info.maxexp - 1, 0).astype(f"int{info.bits}")

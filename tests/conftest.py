@@ -1,7 +1,6 @@
 import functools
 import gc
 import os
-import re
 
 import jax
 import pytest
@@ -52,10 +51,8 @@ def x64():
 def compile_quickly(request):
     """LLVM's optimiser takes most of the suite's time, and changes no buffer or fusion.
 
-    It stays on where rounding is what is tested, and in the examples' own processes.
+    It stays on for tests marked `rounding`, and in the examples' own processes.
     """
-    tests_rounding = request.path.parent.name == "parity" or re.search(
-        "range|edges|bits|stall", request.node.name
-    )
+    tests_rounding = request.node.get_closest_marker("rounding")
     on_cpu = jax.default_backend() == "cpu"
     jax.config.update("jax_disable_most_optimizations", on_cpu and not tests_rounding)

@@ -1,19 +1,32 @@
 """The cheap forms in which the pass holds table-shaped values.
 
 `Rows` is a gradient as a lookup leaves it. `Deferred` is an op that has not been run, because it
-may be needed at a few rows only. `Running` is a sum that a loop carries.
+may be needed at a few rows only. A `Patch` is a deferred op that changes a few rows of an array.
+`Running` is a sum that a loop carries.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
-from tensorflow_lite_py.kernels import Term, joined_values
+from .._arrays import vary_over
+from .._jaxprs import out_aval
+from ..kernels import Term, explicit_sharding, joined_values
+from ..sparse._summands import Summands
+
+Fills = tuple[np.ndarray, ...]
+RowFunction = Callable[..., jax.Array]  # (how many rows, *operands) -> those rows of the result
+
+_MAX_DEPTH = 100  # deferred ops are evaluated recursively
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +54,17 @@ class Part(NamedTuple):
 
 
 class Background(NamedTuple):
-    """What is known of a value outside the rows that `support` names."""
+    """What is known, before run time, of a value outside the rows that `support` names."""
 
     support: tuple[Slots, ...] = ()
-    fills: tuple[np.ndarray, ...] | None = None  # every element there is one of these
+    fills: Fills | None = None  # every element there is one of these
     uniform: bool = False  # all rows there are equal
-    base: Any = None  # it equals this array there, widened if the dtypes differ
+    base: jax.Array | None = None  # it equals this array there, widened if the dtypes differ
+
+    @property
+    def is_known(self) -> bool:
+        """Whether something is known of it without an array to look at."""
+        return bool(self.uniform or self.fills)
 
     @property
     def is_zero(self) -> bool:
@@ -55,18 +73,11 @@ class Background(NamedTuple):
         return any(f == 0 for f in fills) and all(f == 0 or f != f for f in fills)
 
 
-class Site(NamedTuple):
-    """An equation, after the calls that enclose it, and its place in the program's order."""
-
-    equations: tuple[Any, ...]
-    order: int
-
-
 @dataclass(frozen=True, eq=False)
 class Rows:
     """The sum of `parts`, and zero elsewhere."""
 
-    aval: Any
+    aval: ShapedArray
     parts: tuple[Part, ...]
 
     @property
@@ -74,72 +85,102 @@ class Rows:
         support = tuple(dict.fromkeys(part.slots for part in self.parts))
         return Background(support, (np.zeros((), self.aval.dtype),), uniform=True)
 
+    @property
+    def slot_count(self) -> int:
+        return sum(len(part.slots.ids) for part in self.parts)
 
-class RowFunction(Protocol):
-    def __call__(self, count: int, *operands: Any) -> jax.Array: ...
+    def summands(self) -> Summands:
+        """The parts, end to end."""
+        parts = self.parts or (Part.of(Slots(jnp.zeros(0, jnp.int32)), zeros(self.aval, 0)),)
+        ids = lax.concatenate([part.slots.ids for part in parts], 0)
+        terms = tuple(term for part in parts for term in part.terms)
+        return Summands(ids, terms, self.aval.shape, len(parts) == 1 and parts[0].slots.merged)
 
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
     """An op whose row `i` depends only on row `i` of the operands marked in `by_row`."""
 
-    aval: Any
+    eqn: JaxprEqn
     operands: tuple[Value, ...]
     by_row: tuple[bool, ...]
-    on_whole: Callable[..., jax.Array]
     on_rows: RowFunction
     background: Background
-    site: Site
     depth: int
-    addend: int | None = None  # the op adds (or subtracts) this operand, which is row-sparse
+
+    @property
+    def aval(self) -> ShapedArray:
+        return out_aval(self.eqn)
+
+
+@dataclass(frozen=True, eq=False)
+class Patch(Deferred):
+    """It equals `table` but in a few rows, so it is built by writing those in place."""
+
+    table: Value
+    addend: Form | None = None  # the op adds or subtracts this; without one, rows are overwritten
 
 
 @dataclass(eq=False)
 class Carry:
-    """A loop's guess that its body only adds rows to a carry. Any other use spoils it."""
+    """A loop's guess that its body only adds rows to a carry. Any other use proves it wrong."""
 
-    spoiled: bool = False
+    wrong: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Running:
     """Whatever the loop has summed so far, plus `parts`."""
 
-    aval: Any
+    aval: ShapedArray
     carry: Carry
     parts: tuple[Part, ...] = ()
     background = Background()
 
 
 Form = Rows | Deferred | Running
-Value = Any  # a Form, or an ordinary array
+Value = Form | jax.Array  # a jaxpr's literals stand for arrays too
 
 
-def aval_of(value: Value) -> Any:
-    return value.aval if isinstance(value, Form) else jax.typeof(value)
+def defer(
+    eqn: JaxprEqn,
+    operands: Sequence[Value],
+    by_row: Sequence[bool],
+    on_rows: RowFunction,
+    background: Background,
+    sum_of: tuple[Value, Form] | None = None,
+) -> list[Value] | None:
+    """A rule's result for an op that can wait. `sum_of` is its dense and its row-sparse term."""
+    depth = 1 + max((x.depth for x in operands if isinstance(x, Deferred)), default=0)
+    if depth > _MAX_DEPTH:
+        return None
+    op, base = (eqn, tuple(operands), tuple(by_row), on_rows, background, depth), background.base
+    if sum_of and not background.uniform:
+        return [Patch(*op, *sum_of)]
+    if base is not None and base.dtype == out_aval(eqn).dtype and not background.uniform:
+        return [Patch(*op, base)]
+    return [Deferred(*op)]
 
 
 def background_of(value: Value, by_row: bool = True) -> Background:
-    if isinstance(value, Form) and (by_row or not value.aval.shape):
-        return value.background
+    """As an op sees it: row by row, or else as one operand that all the op's rows share."""
+    if isinstance(value, Form):
+        return value.background if by_row or not value.aval.shape else Background(uniform=True)
     if by_row:
         return Background(base=value)
-    is_literal = not isinstance(value, jax.Array | Form) and np.ndim(value) == 0
+    is_literal = not isinstance(value, jax.Array) and np.ndim(value) == 0
     fills = (np.asarray(value, jax.typeof(value).dtype),) if is_literal else None
     return Background(fills=fills, uniform=True)
 
 
-def is_row_sparse(value: Value) -> bool:
+def is_row_sparse(value: Value) -> TypeGuard[Form]:
     return isinstance(value, Form) and value.background.is_zero
 
 
-def is_patch(value: Value) -> bool:
-    """Whether the value is best built by writing a few rows into a dense operand."""
-    if not isinstance(value, Deferred) or value.background.uniform:
-        return False
-    base = value.background.base
-    return value.addend is not None or (base is not None and base.dtype == value.aval.dtype)
-
-
-def slot_count(parts: tuple[Part, ...]) -> int:
-    return sum(len(part.slots.ids) for part in parts)
+def zeros(aval: ShapedArray, slots: int | None = None) -> jax.Array:
+    """Zeros of the table's type, or for that many of its rows."""
+    if slots is None:
+        array = jnp.zeros(aval.shape, aval.dtype, out_sharding=explicit_sharding(aval))
+    else:
+        array = jnp.zeros((slots, *aval.shape[1:]), aval.dtype)
+    return vary_over(array, aval.manual_axis_type.varying)

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
-from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._reach import Reach, reach_of_outputs
-from tensorflow_lite_py.autodiff._rewrite import rewrite
-from tensorflow_lite_py.kernels import mark_untouched
-from tensorflow_lite_py.sparse._indexed_slices import after_reads, from_rows, is_sparse
+from .._arrays import PyTree
+from .._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
+from ..kernels import mark_untouched
+from ..sparse._indexed_slices import after_reads, from_rows, is_sparse
+from ._interpreter import Goal
+from ._reach import Reach, reach_of_gradients
+from ._rewrite import rewrite
 
 
 def grad(
@@ -32,6 +32,9 @@ def grad(
         sparse: `"auto"`, or a pytree prefix of the gradient whose leaves are `"auto"`, `False`
             (always dense) or `True` (an `IndexedSlices`, or an error).
 
+    Returns:
+        A function that gives the gradient, or `(gradient, aux)`.
+
     >>> gradient = tfl.grad(lambda table: table[jnp.array([2, 0])].sum())(jnp.ones((1000, 4)))
     >>> gradient.indices.tolist(), gradient.values.shape
     ([2, 0], (2, 4))
@@ -39,7 +42,7 @@ def grad(
     both = value_and_grad(fun, argnums, has_aux, sparse=sparse)
 
     @functools.wraps(fun, updated=())
-    def gradient_function(*args: Any, **kwargs: Any) -> Any:
+    def gradient_function(*args: Any, **kwargs: Any) -> PyTree:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
@@ -53,7 +56,18 @@ def value_and_grad(
     *,
     sparse: PyTree = "auto",
 ) -> Callable[..., tuple[Any, Any]]:
-    """`jax.value_and_grad`, with the gradients and the arguments of `grad`."""
+    """`jax.value_and_grad`, with the gradients of `grad`.
+
+    Args:
+        fun, argnums, has_aux, sparse: as in `grad`.
+
+    Returns:
+        A function that gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    >>> value, gradient = tfl.value_and_grad(lambda table: table[jnp.array([2])].sum())(jnp.ones(9))
+    >>> value.item(), gradient.indices.tolist()
+    (1.0, [2])
+    """
     if not callable(fun):
         raise TypeError(f"fun must be callable, got {fun!r}.")
     for choice in [None] if sparse is None else jax.tree.leaves(sparse):
@@ -66,7 +80,7 @@ def value_and_grad(
     def value_and_gradient_function(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = _positions(numbers, len(args))
 
-        def of_inputs(inputs: Any) -> Any:
+        def of_inputs(inputs: PyTree) -> PyTree:
             replaced = dict(zip(positions, [inputs] if single else inputs, strict=True))
             return fun(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
 
@@ -86,7 +100,9 @@ def value_and_grad(
     return value_and_gradient_function
 
 
-def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -> PyTree:
+def _pull_back(
+    pullback: Callable[[jax.Array], PyTree], loss: jax.Array, inputs: PyTree, sparse: PyTree
+) -> PyTree:
     with_paths, structure = jax.tree.flatten_with_path(inputs)
     try:
         choices = jax.tree.leaves(jax.tree.broadcast(sparse, inputs))
@@ -100,8 +116,7 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
     else:
         allowed = [choice is not False for choice in choices]
         gradients = rewrite(traced.jaxpr, traced.inputs, Goal.LOOKUPS, allowed)
-        inputs = [Reach.NOWHERE] * (len(traced.inputs) - 1) + [Reach.COTANGENT]
-        reach = reach_of_outputs(traced.jaxpr, inputs)
+        reach = reach_of_gradients(traced.jaxpr, len(traced.inputs) - 1, 1)
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
@@ -110,7 +125,7 @@ def _pull_back(pullback: Any, loss: jax.Array, inputs: PyTree, sparse: PyTree) -
             gradients[index] = mark_untouched(jnp.asarray(gradient))
         elif choices[index] is not True:
             gradients[index] = jnp.asarray(gradient)
-        elif reach[index] is Reach.NOWHERE and np.ndim(gradient) and len(gradient):
+        elif reach[index] <= Reach.ZERO and np.ndim(gradient) and len(gradient):
             gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
         else:
             raise ValueError(
@@ -140,7 +155,7 @@ def _check_inputs(inputs: PyTree) -> None:
             )
 
 
-def _check_loss(loss: Any) -> None:
+def _check_loss(loss: object) -> None:
     aval = jax.typeof(loss) if isinstance(loss, jax.Array | float | np.generic) else None
     if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.floating):
         raise TypeError(

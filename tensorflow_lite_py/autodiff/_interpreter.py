@@ -8,42 +8,22 @@ from __future__ import annotations
 
 import copy
 import enum
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax.core import AbstractValue, ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var
 
-from tensorflow_lite_py import kernels
-from tensorflow_lite_py._jaxprs import (
-    Equation,
-    bind,
-    live_equations,
-    nested_equations,
-    opened,
-)
-from tensorflow_lite_py.autodiff import _ledger
-from tensorflow_lite_py.autodiff._forms import (
-    Deferred,
-    Part,
-    Rows,
-    Site,
-    Value,
-    aval_of,
-    is_patch,
-    is_row_sparse,
-    slot_count,
-)
-from tensorflow_lite_py.autodiff._scope import Scope, densify_small, summands_of
+from .._arrays import is_inexact, vary_over
+from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
+from ..kernels import explicit_sharding, sum_rows
+from ._evaluator import Evaluator, densify
+from ._forms import Deferred, Patch, Rows, Value, is_row_sparse
 
-# rule(interpreter, equation, *operands) -> outputs, or None to decline
-Rule = Callable[..., Sequence[Value] | None]
-
-# A touched row costs about this many times what a row of a dense step does.
-_DENSE_ROWS_PER_SLOT = 4
+Results = Sequence[Value] | None  # None declines
+Rule = Callable[..., Results]  # (interpreter, equation, *operands)
 
 
 class Goal(enum.Enum):
@@ -52,144 +32,99 @@ class Goal(enum.Enum):
     SPEED = enum.auto()  # the same, unless the table is so small that dense is cheaper
 
 
+def is_cheaper_dense(slots: int, height: int) -> bool:
+    """A touched row costs about four times what a row of a dense step does."""
+    return 4 * slots > height
+
+
 class Interpreter:
+    """One run of the pass. Values with one of the `heights` as their row count are tables."""
+
     def __init__(
-        self,
-        rules: Mapping[str, Rule],
-        heights: frozenset[int],
-        goal: Goal,
-        ledger: list[_ledger.Entry] | None = None,
+        self, rules: Mapping[Primitive, Rule], heights: frozenset[int], goal: Goal
     ) -> None:
         self.rules, self.heights, self.goal = rules, heights, goal
-        self.scope = Scope(ledger)
-        self.site = Site((), 0)
-        self.used_outputs: Sequence[bool] = ()  # of the equation being evaluated
-        self._order = itertools.count()
-        self._involved: dict[Any, bool] = {}
+        self.evaluator = Evaluator()
+        self.site: Site = ()  # of the equation being evaluated
+        self._involved: dict[Jaxpr, bool] = {}
 
     def child(self) -> Interpreter:
         """An interpreter for use inside a nested trace."""
         child = copy.copy(self)
-        child.scope = Scope(self.scope.ledger, self.scope)
+        child.evaluator = self.evaluator.child()
         return child
-
-    def fuse(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Fusing replaces every array, and the ledger knows arrays by their identity."""
-        return kernels.fuse(function) if self.scope.ledger is None else function
 
     def run(
         self,
-        jaxpr: Any,
+        jaxpr: AnyJaxpr,
         arguments: Sequence[Value],
-        wanted: Sequence[bool] | None = None,
-        constants: Sequence[Any] | None = None,
+        results: Sequence[Var] | None = None,
+        constants: Sequence[jax.Array] | None = None,
     ) -> list[Value]:
-        jaxpr, own_constants = opened(jaxpr)
-        constants = own_constants if constants is None else constants
-        wanted = [True] * len(jaxpr.outvars) if wanted is None else wanted
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+        """`results` are those of the call being inlined. The ones that it drops are not made."""
+        wanted = [not isinstance(var, DropVar) for var in results or opened(jaxpr)[0].outvars]
+        live = live_equations(jaxpr, wanted)
+        outputs = walk(jaxpr, arguments, self._step, constants=constants, equations=live)
+        return list(map(self.evaluator.cheapest, outputs))
 
-        def read(atom: Any) -> Value:
-            return atom.val if isinstance(atom, core.Literal) else self.scope.settled(env[atom])
+    def is_table(self, aval: AbstractValue) -> bool:
+        has_rows = isinstance(aval, ShapedArray) and aval.shape and aval.shape[0] in self.heights
+        return bool(has_rows) and isinstance(getattr(aval, "dtype", None), np.dtype)
 
-        enclosing = self.site.equations
-        # A linear loss's gradient needs no lookup, but the ledger names tables by their lookups.
-        keep = _looks_up if self.scope.ledger is not None else lambda _: False
-        for eqn, used_outputs, ending in live_equations(jaxpr, wanted, keep):
-            self.used_outputs = used_outputs
-            self.site = Site((*enclosing, eqn), next(self._order))
-            operands = [read(atom) for atom in eqn.invars]
-            rule = self.rules.get(eqn.primitive.name)
-            with eqn.ctx.manager:  # the mesh, among other things
-                results = rule(self, eqn, *operands) if rule else None
-            if results is None:
-                results = self._run_dense(eqn, operands)
-            env.update(zip(eqn.outvars, results, strict=True))
-            for var in ending:
-                del env[var]
-        self.site = Site(enclosing, next(self._order))
-        return [
-            read(atom) if want else None for atom, want in zip(jaxpr.outvars, wanted, strict=True)
-        ]
-
-    def is_table(self, aval: Any) -> bool:
-        """Whether a value has as many rows as something that the program looks up."""
-        shape: Any = aval.shape if isinstance(aval, jax.core.ShapedArray) else ()
-        return bool(shape) and shape[0] in self.heights and isinstance(aval.dtype, np.dtype)
-
-    def involves_tables(self, jaxpr: Any) -> bool:
+    def involves_tables(self, jaxpr: AnyJaxpr) -> bool:
         jaxpr = opened(jaxpr)[0]
         if jaxpr not in self._involved:
             made = (var for eqn in nested_equations(jaxpr) for var in eqn.outvars)
-            variables = itertools.chain(jaxpr.constvars, jaxpr.invars, made)
+            variables = (*jaxpr.constvars, *jaxpr.invars, *made)
             self._involved[jaxpr] = any(self.is_table(var.aval) for var in variables)
         return self._involved[jaxpr]
 
-    def whole(self, value: Value) -> Any:
-        return self.scope.whole(value, self.site)
+    def whole(self, value: Value) -> jax.Array:
+        return self.evaluator.whole(value)
 
-    def bind(self, eqn: Equation, operands: Sequence[Value]) -> list[Any]:
-        """Runs the equation as written."""
-        return bind(eqn, *self.scope.all_whole(operands, self.site))
+    def all_whole(self, values: Sequence[Value]) -> list[jax.Array]:
+        return list(map(self.evaluator.whole, values))
 
-    def written(self, values: Sequence[Value]) -> tuple[Value, ...]:
-        """Finishes pending writes before a nested trace: one made twice would copy its table."""
-        self.scope.all_whole([x for x in values if is_patch(x)], self.site)
-        return tuple(map(self.scope.settled, values))
+    def with_patches_written(self, values: Sequence[Value]) -> list[Value]:
+        """For use before a nested trace: a write made there and again here copies its table."""
+        self.all_whole([x for x in values if isinstance(x, Patch)])
+        return list(map(self.evaluator.cheapest, values))
 
-    def can_list_rows(self, value: Value) -> bool:
-        if not (is_row_sparse(value) and self.is_table(value.aval)):
+    def can_be_rows(self, value: Value) -> bool:
+        if not (is_row_sparse(value) and self.is_table(value.aval) and is_inexact(value.aval)):
             return False
-        computed = isinstance(value, Deferred) and value.background.support
-        return jnp.issubdtype(value.aval.dtype, jnp.inexact) and not (
-            computed and self.goal is Goal.LOOKUPS
-        )
+        is_computed = isinstance(value, Deferred) and value.background.support
+        return not (is_computed and self.goal is Goal.LOOKUPS)
 
-    def parts(self, value: Value) -> tuple[Part, ...] | None:
+    def as_rows(self, value: Value) -> Rows | None:
         """The value as a sum of rows, or None if it is not row-sparse."""
-        if not self.can_list_rows(value):
+        if not (is_row_sparse(value) and self.can_be_rows(value)):
             return None
         if isinstance(value, Rows):
-            return value.parts
-        return (self.scope.merged_part(value, self.site),) if value.background.support else ()
+            return value
+        parts = (self.evaluator.merged_part(value),) if value.background.support else ()
+        return Rows(value.aval, parts)
 
-    def worth_keeping_sparse(self, slots: int, aval: Any) -> bool:
-        return self.goal is not Goal.SPEED or slots * _DENSE_ROWS_PER_SLOT <= aval.shape[0]
+    def prefers_dense(self, slots: int, aval: ShapedArray) -> bool:
+        return self.goal is Goal.SPEED and is_cheaper_dense(slots, aval.shape[0])
 
-    def from_parts(self, aval: Any, parts: tuple[Part, ...], *sources: Value) -> Value:
-        slots = slot_count(parts)
-        result: Value = Rows(aval, parts)
-        if not self.worth_keeping_sparse(slots, aval):
-            result = densify_small(aval, summands_of(parts, aval))
-            self.scope.note(_ledger.TooSmall(result, slots))
-        self.scope.note(_ledger.Touched(result, slots))
-        return self.related(result, *sources)
+    def dense_if_small(self, rows: Rows) -> Value:
+        if not self.prefers_dense(rows.slot_count, aval := rows.aval):
+            return rows
+        if explicit_sharding(aval):
+            return densify(rows)
+        # The result has a row for every id, so there are no duplicates to find.
+        joined = rows.summands()
+        sums = sum_rows(joined.ids, joined.terms, aval.shape[0]).astype(aval.dtype)
+        return vary_over(sums, aval.manual_axis_type.varying)
 
-    def related(self, result: Value, *sources: Value) -> Value:
-        if self.scope.ledger is not None and self.is_table(aval := aval_of(result)):
-            for source in sources:
-                if getattr(aval_of(source), "shape", ())[:1] == aval.shape[:1]:
-                    self.scope.note(_ledger.Related(result, source))
-        return result
-
-    def derived(self, result: Value, *sources: Value) -> Value:
-        """Like `related`, for a result that holds its sources' rows, but more or fewer."""
-        for source in sources:
-            if self.is_table(aval_of(result)) or self.is_table(aval_of(source)):
-                self.scope.note(_ledger.Related(result, source))
-        return result
-
-    def _run_dense(self, eqn: Equation, operands: Sequence[Value]) -> list[Any]:
-        results = self.bind(eqn, operands)
-        for var, value in zip([*eqn.invars, *eqn.outvars], [*operands, *results], strict=True):
-            if self.is_table(var.aval):
-                self.scope.note(_ledger.DenseWork(value, self.site))
-        if eqn.primitive.name in ("concatenate", "pad") and self.is_table(eqn.outvars[0].aval):
-            return [self.derived(results[0], *(x for x in operands if aval_of(x).shape))]
-        return [self.related(result, *operands) for result in results]
-
-
-def _looks_up(eqn: Equation) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in nested_equations(jaxpr))
-    names = "gather", "dynamic_slice", kernels.look_up_p.name, kernels.sum_bags_p.name
-    return any(e.primitive.name in names for e in (eqn, *inner))
+    def _step(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        operands = list(map(self.evaluator.cheapest, operands))
+        rule, enclosing = self.rules.get(eqn.primitive), self.site
+        self.site = (*enclosing, eqn)
+        # Whatever stands in for the equation gets its mesh and its source line.
+        with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
+            results = rule(self, eqn, *operands) if rule else None
+            results = bind(eqn, self.all_whole(operands)) if results is None else results
+        self.site = enclosing
+        return results

@@ -2,47 +2,60 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend import core
+import numpy as np
+from jax import lax
+from jax.core import Atom
+from jax.extend.core import JaxprEqn, Literal, primitives
 
-from tensorflow_lite_py._jaxprs import Equation, is_literal, opened
-from tensorflow_lite_py.kernels import spread_bags_p
+from .._jaxprs import AnyJaxpr, bodies_of, walk
+from .._primitives import ADDS, PSUMS, pvary_p, reshard_p
+from ..kernels import spread_bags_p
 
-_KEEP_ZEROS = """
-    add add_any broadcast_in_dim convert_element_type copy div mul neg pad psum psum_invariant pvary
-    reduce_sum reshape reshard select_n sharding_constraint slice split squeeze transpose
-""".split()  # noqa: SIM905
+_CALLS = primitives.jit_p, primitives.closed_call_p, primitives.remat_p, lax.cond_p
+_KEEP_ZEROS = {
+    *(*ADDS, *PSUMS, lax.mul_p, lax.div_p, lax.neg_p, lax.reduce_sum_p, lax.select_n_p),
+    *(lax.broadcast_in_dim_p, lax.pad_p, lax.reshape_p, lax.slice_p, lax.split_p, lax.squeeze_p),
+    *(lax.transpose_p, lax.convert_element_type_p, lax.copy_p, lax.sharding_constraint_p),
+    *(pvary_p, reshard_p),
+}
 
 
 class Reach(enum.IntEnum):
-    NOWHERE = 0  # it does not depend on the cotangent: zero, unless a custom rule made it up
-    LOOKUPS = 1  # it is zero but for what was looked up
-    COTANGENT = 2  # it is zero wherever the cotangent is
-    EVERYWHERE = 3
+    UNCONNECTED = 0  # the zeros that JAX gives an input on which the output does not depend
+    ZERO = 1  # computed from such zeros alone
+    CONSTANT = 2  # it ignores the cotangent, but a custom rule may have made it up
+    LOOKUPS = 3  # it is zero but for what was looked up
+    COTANGENT = 4  # it is zero wherever the cotangent is
+    EVERYWHERE = 5
 
 
-def reach_of_outputs(jaxpr: Any, inputs: Sequence[Reach]) -> list[Reach]:
-    jaxpr = opened(jaxpr)[0]
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atom: Any) -> Reach:
-        return Reach.NOWHERE if is_literal(atom) else known.get(atom, Reach.NOWHERE)
-
-    for eqn in jaxpr.eqns:
-        if any(operands := list(map(read, eqn.invars))):
-            known.update(zip(eqn.outvars, _after(eqn, operands), strict=True))
-    return list(map(read, jaxpr.outvars))
+def reach_of_gradients(backward: AnyJaxpr, residuals: int, cotangents: int) -> list[Reach]:
+    """`backward` takes that many residuals, and then that many cotangents."""
+    return _walk(backward, [Reach.CONSTANT] * residuals + [Reach.COTANGENT] * cotangents)
 
 
-def _after(eqn: Equation, operands: list[Reach]) -> list[Reach]:
-    name = eqn.primitive.name
-    if name in ("jit", "closed_call", "remat2", "checkpoint", "cond"):
-        given = operands[1:] if name == "cond" else operands
-        bodies = (reach_of_outputs(body, given) for body in core.jaxprs_in_params(eqn.params))
-        return list(map(max, zip(*bodies, strict=True)))
-    if name == "scatter-add":
-        return [max(operands[0], Reach.LOOKUPS)]
-    if eqn.primitive is spread_bags_p:
-        return [Reach.LOOKUPS]
-    return [max(operands) if name in _KEEP_ZEROS else Reach.EVERYWHERE] * len(eqn.outvars)
+def _walk(jaxpr: AnyJaxpr, inputs: Sequence[Reach]) -> list[Reach]:
+    def lift(atom: Atom, value: np.ndarray) -> Reach:
+        is_zero = isinstance(atom, Literal) and not np.any(value)
+        return Reach.UNCONNECTED if is_zero else Reach.CONSTANT
+
+    return walk(jaxpr, inputs, _after, lift)
+
+
+def _after(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
+    op, furthest = eqn.primitive, max(operands, default=Reach.CONSTANT)
+    if op in _CALLS and (bodies := bodies_of(eqn, operands)):
+        results = zip(*(_walk(*body) for body in bodies), strict=True)
+        return [max(*reaches, Reach.ZERO) for reaches in results]
+    if op in (lax.broadcast_in_dim_p, pvary_p):
+        reach = operands[0]
+    elif op in _KEEP_ZEROS:
+        reach = max(furthest, Reach.ZERO)
+    elif furthest <= Reach.CONSTANT:
+        reach = Reach.CONSTANT
+    elif op is lax.scatter_add_p:
+        reach = max(operands[0], Reach.LOOKUPS)
+    else:
+        reach = Reach.LOOKUPS if op is spread_bags_p else Reach.EVERYWHERE
+    return [reach] * len(eqn.outvars)

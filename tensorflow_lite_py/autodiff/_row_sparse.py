@@ -7,11 +7,11 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from tensorflow_lite_py._arrays import check_arguments_fit
-from tensorflow_lite_py._jaxprs import trace
-from tensorflow_lite_py.autodiff._explain import explain_traced
-from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._rewrite import rewrite
+from .._arrays import PyTree, check_arguments_fit
+from .._jaxprs import trace
+from ._interpreter import Goal
+from ._rewrite import rewrite
+from .explain import explain_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -22,8 +22,12 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     Wrap a step written with `jax.grad` and stock optax, then jit it and donate the parameters and
     the optimizer state: `jax.jit(tfl.row_sparse(step), donate_argnums=(0, 1))`.
 
-    What cannot stay sparse runs dense. With `strict=True` that raises a `ValueError` that holds
-    the text of `explain`; a table that is dense only because it is small does not.
+    Args:
+        step: a pure function. What cannot stay sparse in it runs dense.
+        strict: raise a `ValueError` with the text of `explain` for a dense table that is not small.
+
+    Returns:
+        A function that takes and gives what `step` does.
 
     >>> def step(table, ids):
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
@@ -48,7 +52,7 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     return cast(Step, sparse_step)
 
 
-def _call_unchanging(step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_unchanging(step: Callable[..., Any], args: PyTree, kwargs: PyTree) -> PyTree:
     """The step sees copies of its arguments, so a change to a module would be lost in silence.
 
     Plain containers are exempt: steps often rebind an entry of their batch.

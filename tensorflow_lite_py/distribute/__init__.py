@@ -1,16 +1,16 @@
 """Training on many devices: reductions over replicas, and tables split by rows."""
 
-from tensorflow_lite_py import _optional
-from tensorflow_lite_py.distribute._reduction import Reduction, all_reduce
-from tensorflow_lite_py.distribute._tables import padded_rows, shard_table
+from .. import _optional
+from ._reduction import Reduction, all_reduce
+from ._tables import padded_rows, shard_table
 
 try:
-    from tensorflow_lite_py.distribute._getters import (
+    from ._getters import (
         MirroredVariableGetter,
         ReductionVariableGetter,
         ReplicaLocalVariableGetter,
     )
-    from tensorflow_lite_py.distribute._strategy import MirroredStrategy
+    from ._strategy import MirroredStrategy
 except _optional.MISSING_HOOKS as _error:
     _optional.without_eager_mode(globals(), _error)
 

@@ -5,22 +5,21 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from tensorflow_lite_py.distribute._reduction import Reduction
-from tensorflow_lite_py.distribute._replicas import (
-    Mirrored,
-    ReplicaLocal,
-    as_mesh,
-    check_reduction,
-)
-from tensorflow_lite_py.eager._placement import default_placement, placing
-from tensorflow_lite_py.eager._scopes import VariableGetter
-from tensorflow_lite_py.eager._variable import Variable
+from ..eager._scopes import VariableGetter
+from ..eager.variables._access import move
+from ..eager.variables._placement import default_placement, placing
+from ..eager.variables._variable import Variable, cell_of
+from ._reduction import Reduction, check_reduction
+from ._replicas import Mirrored, ReplicaLocal, as_mesh
 
 
 class ReductionVariableGetter(VariableGetter):
     """A getter whose Variables combine their replicas' values by `reduction`.
 
     Subclasses define `__call__`, usually by choosing between the two built-in getters.
+
+    Args:
+        reduction: kept as `self.reduction`.
     """
 
     def __init__(self, reduction: Reduction) -> None:
@@ -43,7 +42,7 @@ class _PlacingGetter(ReductionVariableGetter):
         with placing(Mirrored.over(mesh, None)):  # no reduction yet, which suits any dtype
             variable = underlying_getter(name, **options)
         # Moved afterwards, so that the innermost getter has the last word.
-        variable._move(self._placement.over(mesh, self.reduction))
+        move(cell_of(variable), self._placement.over(mesh, self.reduction))
         return variable
 
 

@@ -9,15 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import PyTree, summing_dtype
-from tensorflow_lite_py._jaxprs import labelled
-from tensorflow_lite_py.kernels import gather_across
-from tensorflow_lite_py.sparse._indexed_slices import (
-    IndexedSlices,
-    from_rows,
-    is_batched,
-    is_sparse,
-)
+from .._arrays import PyTree, is_inexact, summing_dtype
+from .._jaxprs import labelled
+from ..kernels import gather_across
+from ..sparse._indexed_slices import Gradient, IndexedSlices, from_rows, is_batched, is_sparse
 
 ADDS_REPLICAS = "sum_over_replicas"  # labels the equations of a `Reduction.SUM`
 
@@ -31,21 +26,28 @@ class Reduction(enum.Enum):
 
 
 def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTree:
-    """Combines each leaf over a mapped axis, and gives every replica the result.
+    """Combines each leaf over a mapped axis.
 
-    An `IndexedSlices` exchanges only its rows. Under `shard_map`, the gradient of a replicated
-    input is already summed over the replicas, so reducing it again would count it twice.
+    Under `shard_map`, the gradient of a replicated input is already summed over the replicas, so
+    reducing it again would count it twice.
+
+    Args:
+        tree: arrays and `IndexedSlices`. The latter exchange only their rows.
+        reduction: how the replicas' values combine.
+        axis_name: that of an enclosing `shard_map` or `vmap`.
+
+    Returns:
+        The combined tree, the same on every replica.
 
     >>> reduce = lambda x: tfl.distribute.all_reduce(x, tfl.distribute.Reduction.MEAN, "replicas")
     >>> jax.vmap(reduce, axis_name="replicas")(jnp.array([1.0, 3.0])).tolist()
     [2.0, 2.0]
     """
-    if not isinstance(reduction, Reduction):
-        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
+    check_reduction(reduction)
 
-    def reduce_leaf(path: Any, leaf: Any) -> Any:
+    def reduce_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Gradient:
         leaf = leaf if is_sparse(leaf) else jnp.asarray(leaf)
-        if reduction is Reduction.MEAN and not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        if reduction is Reduction.MEAN and not is_inexact(leaf):
             raise TypeError(
                 f"The mean of tree{jax.tree_util.keystr(path)} would not be {leaf.dtype}. "
                 "Cast it to a float, or use Reduction.SUM."
@@ -58,6 +60,11 @@ def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTre
 
     with labelled(ADDS_REPLICAS) if reduction is Reduction.SUM else contextlib.nullcontext():
         return jax.tree.map_with_path(reduce_leaf, tree, is_leaf=is_sparse)
+
+
+def check_reduction(reduction: object) -> None:
+    if not isinstance(reduction, Reduction):
+        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
 
 
 def _reduce_dense(x: jax.Array, reduction: Reduction, axis_name: Hashable) -> jax.Array:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tensorflow_lite_py._arrays import PyTree, vary_over, varying_axes
-from tensorflow_lite_py.distribute._reduction import Reduction, all_reduce
-from tensorflow_lite_py.eager._frame import Frame
-from tensorflow_lite_py.eager._placement import Placement
-from tensorflow_lite_py.eager._variable import Variable
-from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+from .._arrays import AxisNames, PyTree, vary_over, varying_axes
+from .._jaxprs import avals_of
+from ..eager.variables._cell import Cell
+from ..eager.variables._frame import Frame
+from ..eager.variables._placement import Placement
+from ..sparse._indexed_slices import is_sparse
+from ._reduction import Reduction, all_reduce
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,32 +77,32 @@ class ReplicaFrame(Frame):
         super().__init__(may_create, differentiated)
         self._mesh, self._axes = mesh, frozenset(mesh.axis_names)
 
-    def stored_type(self, variable: Variable) -> Any:
-        self._check_belongs(variable)
-        return _type_of(variable, self._axes if is_local(variable) else frozenset())
+    def stored_type(self, cell: Cell) -> ShapedArray:
+        self._check_belongs(cell)
+        return _type_of(cell, self._axes if is_local(cell) else frozenset())
 
-    def value_type(self, variable: Variable) -> Any:
-        return _type_of(variable, self._axes)
+    def value_type(self, cell: Cell) -> ShapedArray:
+        return _type_of(cell, self._axes)
 
-    def load(self, variable: Variable) -> jax.Array:
-        return self.stored(variable)
+    def load(self, cell: Cell) -> jax.Array:
+        return self.stored(cell)
 
-    def store(self, variable: Variable, value: jax.Array) -> None:
-        self._check_belongs(variable)
-        if is_local(variable):
+    def store(self, cell: Cell, value: jax.Array) -> None:
+        self._check_belongs(cell)
+        if is_local(cell):
             value = vary_over(value, self._axes)
         elif varying_axes(value):
             raise ValueError(
-                f"The replicas could write different values to {variable._label}, which they all "
+                f"The replicas could write different values to {cell.label}, which they all "
                 "share. Make it in strategy.scope(reduction) or strategy.replica_local_scope("
                 "reduction), or combine the value with all_reduce first. A read inside a tape's "
                 "block, or by a jit that closes over the Variable, counts as differing."
             )
-        self.overwrite(variable, value)
+        self.overwrite(cell, value)
 
-    def initialise(self, variable: Variable, value: jax.Array) -> None:
+    def initialise(self, cell: Cell, value: jax.Array) -> None:
         raise TypeError(
-            f"Inside strategy.run, {variable._label} cannot start from a traced value. Pass a "
+            f"Inside strategy.run, {cell.label} cannot start from a traced value. Pass a "
             "function that returns the value, or make it (or build its optimizer) before the run."
         )
 
@@ -115,8 +117,8 @@ class ReplicaFrame(Frame):
                 f"them. Watch jax.lax.pcast(x, {self._mesh.axis_names[0]!r}, to='varying') instead."
             )
 
-    def agreed(self, variable: Variable, operand: Any) -> Any:
-        placement = variable._placement
+    def agreed(self, cell: Cell, operand: PyTree) -> PyTree:
+        placement = cell.placement
         if not isinstance(placement, Mirrored) or placement.reduction is None:
             return operand
         return self._reduced(operand, placement.reduction)
@@ -124,40 +126,40 @@ class ReplicaFrame(Frame):
     def summed(self, tree: PyTree) -> PyTree:
         """A leaf that does not vary has been summed already, by `jax.grad` or `all_reduce`."""
 
-        def total(leaf: Any) -> Any:
+        def total(leaf: PyTree) -> PyTree:
             varies = any(map(varying_axes, jax.tree.leaves(leaf)))
             return self._reduced(leaf, Reduction.SUM) if varies else leaf
 
         return jax.tree.map(total, tree, is_leaf=is_sparse)
 
-    def adds_up(self, variable: Variable) -> bool:
-        return is_local(variable)
+    def adds_up(self, cell: Cell) -> bool:
+        return is_local(cell)
 
-    def _reduced(self, x: Any, reduction: Reduction) -> Any:
+    def _reduced(self, x: PyTree, reduction: Reduction) -> PyTree:
         x = jax.tree.map(lambda part: vary_over(part, self._axes), x)
         return all_reduce(x, reduction, *self._axes)
 
-    def _check_belongs(self, variable: Variable) -> None:
-        sharding = variable._placement.sharding
+    def _check_belongs(self, cell: Cell) -> None:
+        sharding = cell.placement.sharding
         if sharding is None:
             return
-        if not (is_local(variable) or sharding.is_fully_replicated):
+        if not (is_local(cell) or sharding.is_fully_replicated):
             raise ValueError(
-                f"strategy.run would gather all of {variable._label}, which is split over devices, "
+                f"strategy.run would gather all of {cell.label}, which is split over devices, "
                 "on each replica. Use it in a tfl.function, without run."
             )
         if sharding.device_set != set(self._mesh.devices.flat):
             raise ValueError(
-                f"The devices of {variable._label} are not this strategy's. Make it inside "
+                f"The devices of {cell.label} are not this strategy's. Make it inside "
                 "strategy.scope()."
             )
 
 
-def is_local(variable: Variable) -> bool:
-    return isinstance(variable._placement, ReplicaLocal)
+def is_local(cell: Cell) -> bool:
+    return isinstance(cell.placement, ReplicaLocal)
 
 
-def as_mesh(mesh: Any) -> Mesh:
+def as_mesh(mesh: object) -> Mesh:
     if mesh is None:
         return Mesh(np.array(jax.devices()), ("replicas",))
     if not isinstance(mesh, Mesh):
@@ -165,11 +167,6 @@ def as_mesh(mesh: Any) -> Mesh:
     if len(mesh.axis_names) != 1:
         raise ValueError(f"mesh must have one axis, that of the replicas; got {mesh.axis_names}.")
     return mesh
-
-
-def check_reduction(reduction: Any) -> None:
-    if not isinstance(reduction, Reduction):
-        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
 
 
 def split(x: jax.Array, mesh: Mesh) -> jax.Array:
@@ -201,9 +198,9 @@ def _spread(value: jax.Array, mesh: Mesh, reduction: Reduction) -> jax.Array:
     return jax.shard_map(on_replica, mesh=mesh, in_specs=P(), out_specs=P(*mesh.axis_names))(value)
 
 
-def _type_of(variable: Variable, axes: frozenset[Any]) -> Any:
-    make = lambda: vary_over(jnp.zeros(variable.shape, variable.dtype), axes)  # noqa: E731
-    return jax.make_jaxpr(make)().out_avals[0]
+def _type_of(cell: Cell, axes: AxisNames) -> ShapedArray:
+    make = lambda: vary_over(jnp.zeros(cell.shape, cell.dtype), axes)  # noqa: E731
+    return avals_of(jax.make_jaxpr(make)().jaxpr.outvars)[0]
 
 
 def _check_reducible(value: jax.Array, reduction: Reduction | None, label: str) -> None:

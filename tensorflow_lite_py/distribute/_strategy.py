@@ -11,26 +11,20 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tensorflow_lite_py._arrays import PyTree, check_arguments_fit, is_array
-from tensorflow_lite_py.distribute._reduction import Reduction
-from tensorflow_lite_py.distribute._replicas import (
-    Mirrored,
-    ReplicaFrame,
-    ReplicaLocal,
-    as_mesh,
-    check_reduction,
-    combine,
-    is_local,
-    split,
-)
-from tensorflow_lite_py.distribute._summed_once import check_summed_once
-from tensorflow_lite_py.eager import _tracing
-from tensorflow_lite_py.eager._frame import Frame, current_frame
-from tensorflow_lite_py.eager._function import Function, is_traced
-from tensorflow_lite_py.eager._placement import placing
-from tensorflow_lite_py.eager._program import Program, stage
-from tensorflow_lite_py.eager._variable import Variable, is_variable, writing
-from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+from .._arrays import Arrays, PyTree, check_arguments_fit, is_array
+from .._splices import splice_tree
+from ..eager.variables import _tracing
+from ..eager.variables._access import peek_stored, writing
+from ..eager.variables._cell import Cell
+from ..eager.variables._frame import Frame, current_frame
+from ..eager.variables._function import Function, is_traced
+from ..eager.variables._placement import placing
+from ..eager.variables._staging import Staged, stage
+from ..eager.variables._variable import is_variable
+from ..sparse._indexed_slices import is_sparse
+from ._reduction import Reduction, check_reduction
+from ._replicas import Mirrored, ReplicaFrame, ReplicaLocal, as_mesh, combine, is_local, split
+from ._summed_once import check_summed_once
 
 
 class MirroredStrategy:
@@ -93,7 +87,7 @@ class MirroredStrategy:
                 )
         return combine(x, self.mesh, reduction)
 
-    def _run(self, fn: Callable[..., PyTree], args: Any, kwargs: Any) -> PyTree:
+    def _run(self, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
         frame = current_frame()
         nested = isinstance(frame, ReplicaFrame)
         if frame is None or nested or _tracing.surroundings().base is not frame.trace:
@@ -103,15 +97,12 @@ class MirroredStrategy:
             )
         self._check_divides(args, kwargs)
         check_arguments_fit(args, kwargs, is_variable)
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_variable)
-        arrays = [split(x, self.mesh) if x.ndim else x for x in leaves if is_array(x)]
+        arrays, with_shares = splice_tree((args, kwargs), is_array, is_variable)
+        arrays = [split(x, self.mesh) if x.ndim else x for x in arrays]
         specs = [self._spec(x.ndim > 0) for x in arrays]
 
         def call(*shares: jax.Array) -> PyTree:
-            supply = iter(shares)
-            args, kwargs = jax.tree.unflatten(
-                structure, [next(supply) if is_array(x) else x for x in leaves]
-            )
+            args, kwargs = with_shares(shares)
             with self.scope():
                 result = fn(*args, **kwargs)
             return jax.tree.map(lambda x: jnp.asarray(x) if is_traced(x) else x, result)
@@ -119,8 +110,8 @@ class MirroredStrategy:
         return self._execute(self._stage(call, arrays, specs, frame), arrays, specs, frame)
 
     def _stage(
-        self, call: Callable[..., PyTree], arrays: list[Any], specs: list[P], frame: Frame
-    ) -> Program:
+        self, call: Callable[..., PyTree], arrays: Arrays, specs: list[P], frame: Frame
+    ) -> Staged:
         """Traces `call` for one replica, which tells what Variables `shard_map` must be given."""
         differentiated = frame.differentiated or _tracing.may_be_differentiated()
         replica, programs = ReplicaFrame(self.mesh, frame.may_create, differentiated), []
@@ -131,11 +122,11 @@ class MirroredStrategy:
         mapped = jax.shard_map(on_replica, mesh=self.mesh, in_specs=(specs,), out_specs=None)
         jax.eval_shape(mapped, arrays)
         check_summed_once(programs[0].jaxpr)
-        frame.created += replica.created
+        frame.has_created |= replica.has_created
         return programs[0]
 
-    def _execute(self, program: Program, arrays: list[Any], specs: list[P], frame: Frame) -> PyTree:
-        def on_replica(stored: Sequence[jax.Array], shares: Sequence[jax.Array]) -> Any:
+    def _execute(self, program: Staged, arrays: Arrays, specs: list[P], frame: Frame) -> PyTree:
+        def on_replica(stored: Arrays, shares: Arrays) -> tuple[Arrays, Arrays]:
             own = [x[0] if is_local(v) else x for v, x in zip(program.reads, stored, strict=True)]
             outputs, new = program.run(own, program.captured, shares)
             new = [x[None] if is_local(v) else x for v, x in zip(program.writes, new, strict=True)]
@@ -146,7 +137,7 @@ class MirroredStrategy:
             mesh=self.mesh,
             in_specs=(self._specs(program.reads), specs),
             out_specs=(self._specs(program.writes), self._spec(True)),
-        )([variable._read(raw=True) for variable in program.reads], arrays)
+        )(list(map(peek_stored, program.reads)), arrays)
         with writing(program.writes, new):
             frame.written.update(zip(program.writes, new, strict=True))
         return program.rebuild(outputs)
@@ -154,10 +145,10 @@ class MirroredStrategy:
     def _spec(self, is_split: bool) -> P:
         return P(*self.mesh.axis_names) if is_split else P()
 
-    def _specs(self, variables: Sequence[Variable]) -> list[P]:
-        return [self._spec(is_local(variable)) for variable in variables]
+    def _specs(self, cells: Sequence[Cell]) -> list[P]:
+        return [self._spec(is_local(cell)) for cell in cells]
 
-    def _check_divides(self, args: Any, kwargs: Any) -> None:
+    def _check_divides(self, args: PyTree, kwargs: PyTree) -> None:
         whole = lambda x: is_variable(x) or is_sparse(x)  # noqa: E731
         for kind, tree in ("args", args), ("kwargs", kwargs):
             for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=whole):

@@ -7,18 +7,20 @@ in `where(isfinite(loss), gradient, 0)`. Types cannot tell the two apart, so the
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
-import jax.numpy as jnp
-from jax.extend import core, source_info_util
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from tensorflow_lite_py._jaxprs import BACKWARD, Equation, has_label, is_literal, opened
-from tensorflow_lite_py.distribute._reduction import ADDS_REPLICAS
-from tensorflow_lite_py.eager._variable import READ
-from tensorflow_lite_py.kernels import sum_squares_p
+from .._arrays import is_inexact
+from .._jaxprs import BACKWARD, AnyJaxpr, Site, bodies_of, has_label, walk
+from .._primitives import PSUMS, all_gather_invariant_p
+from ..eager.variables._access import READ
+from ..kernels import sum_squares_p
+from ._reduction import ADDS_REPLICAS
 
-_COLLECTIVES = "psum", "psum_invariant", "all_gather", "all_gather_invariant"
-_STATISTICS = "reduce_sum", "reduce_max", "reduce_min", "dot_general", sum_squares_p.name
+_COLLECTIVES = *PSUMS, lax.all_gather_p, all_gather_invariant_p
+_STATISTICS = lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p, lax.dot_general_p, sum_squares_p
 
 
 class _Holds(enum.IntEnum):
@@ -27,49 +29,34 @@ class _Holds(enum.IntEnum):
     SUMMED_GRADIENT = 2
 
 
-def check_summed_once(jaxpr: Any) -> None:
-    _walk(jaxpr, [_Holds.NO_GRADIENT] * len(jaxpr.invars), ())
+def check_summed_once(jaxpr: ClosedJaxpr) -> None:
+    _walk(jaxpr, [_Holds.NO_GRADIENT] * len(jaxpr.in_avals), ())
 
 
-def _walk(jaxpr: Any, inputs: Sequence[_Holds], calls: tuple[Equation, ...]) -> list[_Holds]:
-    jaxpr = opened(jaxpr)[0]
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
+def _walk(jaxpr: AnyJaxpr, inputs: Sequence[_Holds], enclosing: Site) -> list[_Holds]:
+    def step(eqn: JaxprEqn, operands: list[_Holds]) -> list[_Holds]:
+        results = zip(eqn.outvars, _after((*enclosing, eqn), operands), strict=True)
+        return [holds if is_inexact(var.aval) else _Holds.NO_GRADIENT for var, holds in results]
 
-    def read(atom: Any) -> _Holds:
-        return _Holds.NO_GRADIENT if is_literal(atom) else known.get(atom, _Holds.NO_GRADIENT)
-
-    for eqn in jaxpr.eqns:
-        results = _after((*calls, eqn), list(map(read, eqn.invars)))
-        for var, holds in zip(eqn.outvars, results, strict=True):
-            if hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact):
-                known[var] = holds
-    return list(map(read, jaxpr.outvars))
+    return walk(jaxpr, inputs, step, lambda *_: _Holds.NO_GRADIENT)
 
 
-def _after(site: tuple[Equation, ...], operands: list[_Holds]) -> list[_Holds]:
-    """`site` is an equation, after the calls that enclose it."""
-    eqn, name = site[-1], site[-1].primitive.name
-    given = operands[1:] if name == "cond" else operands
-    bodies = list(core.jaxprs_in_params(eqn.params))
-    shape = len(given), len(eqn.outvars)
-    if bodies and all((len(body.invars), len(body.outvars)) == shape for body in bodies):
-        return list(map(max, zip(*(_walk(body, given, site) for body in bodies), strict=True)))
-
-    def within(label: str) -> bool:
-        return any(has_label(call, label) for call in site)
-
+def _after(site: Site, operands: list[_Holds]) -> list[_Holds]:
+    eqn, op = site[-1], site[-1].primitive
+    if bodies := bodies_of(eqn, operands):
+        return list(map(max, zip(*(_walk(*body, site) for body in bodies), strict=True)))
     holds = max(operands, default=_Holds.NO_GRADIENT)
-    if within(BACKWARD):
+    if has_label(site, BACKWARD):
         # A backward pass may sum a batch statistic's cotangent, and then go on with its own part.
         avals = [getattr(var.aval, "manual_axis_type", None) for var in eqn.outvars]
         if any(aval and aval.varying for aval in avals):
             holds = _Holds.OWN_GRADIENT
-        elif name in _COLLECTIVES:
+        elif op in _COLLECTIVES:
             holds = _Holds.SUMMED_GRADIENT
-    elif within(READ) or name in _STATISTICS:
+    elif has_label(site, READ) or op in _STATISTICS:
         holds = _Holds.NO_GRADIENT
-    elif holds and name in _COLLECTIVES:
-        if holds is _Holds.SUMMED_GRADIENT and within(ADDS_REPLICAS):
+    elif holds and op in _COLLECTIVES:
+        if holds is _Holds.SUMMED_GRADIENT and has_label(site, ADDS_REPLICAS):
             raise ValueError(
                 f"At {source_info_util.summarize(site[0].source_info)}, a gradient would be summed "
                 "over the replicas a second time. jax.grad of a shared weight, and all_reduce, "

@@ -8,21 +8,40 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import check_not_negative
+from .._arrays import check_not_negative
 
 
 def padded_rows(rows: int, mesh: Mesh) -> int:
-    """The smallest row count, from `rows` up, that divides evenly over the mesh's devices."""
+    """The height of a table that `shard_table` can split.
+
+    Args:
+        rows: how many the table needs.
+        mesh: the devices that are to share it.
+
+    Returns:
+        The smallest count, from `rows` up, that divides evenly over them.
+
+    >>> tfl.distribute.padded_rows(1001, jax.sharding.AbstractMesh((8,), ("rows",)))
+    1008
+    """
     check_not_negative(rows := operator.index(rows), "rows")
     return rows + -rows % mesh.size
 
 
 def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.Array:
-    """The same table as an ordinary array, with an equal run of its rows on each device.
+    """Splits a table over devices, so that no host has to hold all of it.
 
-    So that no host has to hold the whole table, `table` may be a function that makes it, such as
-    `lambda: jax.random.normal(key, shape)`: each device then computes only its own rows. Of a
-    memory-mapped NumPy array, each process reads only its own rows.
+    Args:
+        table: an array, or a function that makes it, so that each device computes only its own
+            rows. Of a memory-mapped NumPy array, each process reads only its own rows.
+        mesh: its size must divide the row count; see `padded_rows`.
+
+    Returns:
+        An ordinary array, with an equal run of the rows on each device.
+
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    >>> tfl.distribute.shard_table(lambda: jnp.ones((64, 4)), mesh).shape
+    (64, 4)
     """
     shape = jax.eval_shape(table).shape if callable(table) else np.shape(table)
     if not shape:

@@ -1,3 +1,3 @@
 """Eager mode: mutable Variables, the gradient tape, and compilation of code that uses them."""
 
-from tensorflow_lite_py.eager import _apply_adagrad  # noqa: F401  (registers Variables with the op)
+from . import _in_place_adagrad  # noqa: F401  (registers itself)

@@ -9,17 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from tensorflow_lite_py._arrays import concrete, is_array
-from tensorflow_lite_py.eager._scopes import Getter, Reuse, current_scope
-from tensorflow_lite_py.eager._store import (
-    Regularizer,
-    VariableStore,
-    collection_names,
-    current_store,
-)
-from tensorflow_lite_py.eager._variable import Variable, is_variable
+from .._arrays import as_values, concrete, is_array
+from . import _store
+from ._scopes import CachingDevice, Getter, Location, Reuse, current_scope
+from ._store import Regularizer, VariableStore, collection_names, current_store
+from .variables._variable import Variable, is_variable
 
 
 def get_variable(
@@ -32,7 +28,7 @@ def get_variable(
     trainable: bool = True,
     reuse: Reuse | None = None,
     collections: Iterable[str] = (),
-    caching_device: Any = None,
+    caching_device: CachingDevice = None,
     getter: Getter | None = None,
 ) -> Variable:
     """The Variable of this name in the current scope and store, made if need be.
@@ -50,6 +46,9 @@ def get_variable(
         caching_device: where the value is kept: a device, a sharding, or a function from the full
             name to one. With a sharding, each device computes only its own part of the value.
         getter: runs before the scopes' getters.
+
+    Returns:
+        The Variable, or whichever one a getter put in its place.
 
     >>> with tfl.VariableStore():
     ...     tfl.get_variable("kernel", shape=(3, 2)) is tfl.get_variable("kernel")
@@ -70,7 +69,7 @@ def get_variable(
     if dtype is None:
         own = is_array(scope.initializer) or is_variable(scope.initializer)
         dtype = jax.dtypes.canonicalize_dtype(scope.initializer.dtype if own else jnp.float32)
-    with store._all_or_nothing():
+    with _store.all_or_nothing(store):
         variable = _through(
             store,
             scope.getters,
@@ -84,11 +83,7 @@ def get_variable(
             collections=collection_names(collections, f"collections for {scope.name!r}"),
             caching_device=caching_device,
         )
-    if store._find(scope.name) is not variable:
-        if scope.name in store._variables or variable in set(store._variables.values()):
-            store._substitutes[scope.name] = variable
-        else:
-            store._variables[scope.name] = variable
+    _store.adopt(store, scope.name, variable)
     return variable
 
 
@@ -105,9 +100,13 @@ def _through(
 
 
 def _reused(
-    store: VariableStore, name: str, reuse: Reuse, shape: Any, dtype: Any
+    store: VariableStore,
+    name: str,
+    reuse: Reuse,
+    shape: tuple[int, ...] | None,
+    dtype: DTypeLike | None,
 ) -> Variable | None:
-    variable = store._find(name)
+    variable = _store.find(store, name)
     if variable is None:
         if reuse is Reuse.REUSE_EXISTING_ONLY:
             raise ValueError(
@@ -132,14 +131,14 @@ def _create(
     store: VariableStore,
     name: str,
     *,
-    dtype: Any,
-    shape: Any,
+    dtype: DTypeLike,
+    shape: Sequence[int] | None,
     initializer: Any,
     regularizer: Regularizer | None,
     trainable: bool,
     reuse: Reuse,
     collections: Iterable[str],
-    caching_device: Any,
+    caching_device: CachingDevice,
 ) -> Variable:
     shape, dtype = _as_shape(shape, name), jax.dtypes.canonicalize_dtype(dtype)
     if (existing := _reused(store, name, reuse, shape, dtype)) is not None:
@@ -149,7 +148,7 @@ def _create(
         raise ValueError(f"Variable {name!r} does not exist yet, so it needs a shape.")
     sharding = _location(caching_device, name)
 
-    def checked(value: Any) -> jax.Array:
+    def checked(value: ArrayLike) -> jax.Array:
         value = _converted(value, dtype, name)
         if shape is not None and value.shape != shape:
             raise ValueError(
@@ -162,21 +161,19 @@ def _create(
             return jax.device_put(checked(initializer), sharding)
         draw = lambda key: checked(initializer(key, shape, dtype))  # noqa: E731
         if isinstance(sharding, jax.sharding.Sharding):
-            return jax.jit(draw, out_shardings=sharding)(store._key_for(name))
-        return jax.device_put(draw(store._key_for(name)), sharding)
+            return jax.jit(draw, out_shardings=sharding)(_store.key_for(store, name))
+        return jax.device_put(draw(_store.key_for(store, name)), sharding)
 
     traced = isinstance(initializer, jax.core.Tracer)
     variable = Variable(initial_value() if traced else initial_value, trainable, name)
-    store._variables[name] = variable
-    store._join(collection_names(collections, f"collections for {name!r}"), variable)
-    if regularizer is not None:
-        store._regularizers.append((variable, regularizer))
+    collections = collection_names(collections, f"collections for {name!r}")
+    _store.add(store, name, variable, collections, regularizer)
     return variable
 
 
-def _converted(value: Any, dtype: Any, name: str) -> jax.Array:
+def _converted(value: ArrayLike, dtype: DTypeLike, name: str) -> jax.Array:
     """Floats may be rounded to a float. Nothing else may be lost."""
-    value = jax.tree.map(lambda read: read, value)
+    value = as_values(value)
     from_floats = jnp.issubdtype(dtype, jnp.floating) and not jnp.iscomplexobj(value)
     if from_floats or jnp.issubdtype(dtype, jnp.complexfloating):
         return jnp.asarray(value, dtype)
@@ -196,7 +193,7 @@ def _converted(value: Any, dtype: Any, name: str) -> jax.Array:
     return jnp.asarray(value, dtype)
 
 
-def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _default_initializer(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     if not jnp.issubdtype(dtype, jnp.floating) or 0 in shape:
         return jnp.zeros(shape, dtype)
     if len(shape) >= 2:
@@ -217,7 +214,7 @@ def _as_shape(shape: Any, name: str) -> tuple[int, ...] | None:
     return sizes
 
 
-def _location(caching_device: Any, name: str) -> Any:
+def _location(caching_device: CachingDevice, name: str) -> Location:
     where = caching_device(name) if callable(caching_device) else caching_device
     if where is None or isinstance(where, jax.Device | jax.sharding.Sharding):
         return where

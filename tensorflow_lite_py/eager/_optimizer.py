@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath, PyTreeDef
 
-from tensorflow_lite_py._arrays import PyTree, promoting
-from tensorflow_lite_py._jaxprs import trace
-from tensorflow_lite_py.eager._frame import current_frame, eagerly
-from tensorflow_lite_py.eager._function import Function
-from tensorflow_lite_py.eager._holding import pinned
-from tensorflow_lite_py.eager._names import distinct_names, path_name
-from tensorflow_lite_py.eager._placement import ANYWHERE, Placement, placing
-from tensorflow_lite_py.eager._variable import (
-    Variable,
-    is_differentiable,
-    is_variable,
-    writing,
-)
-from tensorflow_lite_py.optimizers._sparse import as_transform, sparse
-from tensorflow_lite_py.optimizers._state_layout import held_gradients, owned_by
-from tensorflow_lite_py.sparse._indexed_slices import is_sparse
+from .._arrays import PyTree, is_inexact, promoting
+from .._jaxprs import trace
+from ..optimizers._sparse import as_transform, sparse
+from ..optimizers._state_layout import held_gradients, owned_by
+from ..sparse._indexed_slices import Gradient, is_sparse
+from ._names import distinct_names, path_name
+from .variables._access import peek, writing
+from .variables._cell import pinned
+from .variables._frame import current_frame, eagerly
+from .variables._function import Function
+from .variables._placement import ANYWHERE, Placement, placing
+from .variables._tracing import StandIn
+from .variables._variable import Variable, cell_of, cells_of, is_variable
 
 _BUILDING = threading.RLock()
 
@@ -34,8 +32,8 @@ _BUILDING = threading.RLock()
 class Optimizer:
     """Keeps the state of any optax transform in Variables, and applies its updates in place.
 
-    The transform sees a dict of parameters keyed by the Variables' names, so masks and
-    `optax.partition` can select by name.
+    Args:
+        tx: it sees a dict keyed by the Variables' names, so masks can select by name.
 
     >>> v, optimizer = tfl.Variable([1.0, 2.0]), tfl.Optimizer(optax.sgd(0.5))
     >>> optimizer.apply_gradients([(jnp.array([2.0, 2.0]), v)])
@@ -64,11 +62,11 @@ class Optimizer:
         variables = _distinct(variables)
         with _BUILDING:
             if self._step is None or not self._step.is_initialised():
-                self._step = _Step(self._tx, [v for v in variables if is_differentiable(v)])
+                self._step = _Step(self._tx, [v for v in variables if is_inexact(v)])
         for variable in variables:
-            if is_differentiable(variable) and variable not in self._step.keys:
+            if is_inexact(variable) and variable not in self._step.keys:
                 raise ValueError(
-                    f"This optimizer was built without {variable._label}. Call "
+                    f"This optimizer was built without {cell_of(variable).label}. Call "
                     "optimizer.build(all_variables) before the first step, or use a second one."
                 )
 
@@ -92,30 +90,37 @@ class Optimizer:
                 "the whole loss inside the tape's block, with jax.numpy rather than NumPy."
             )
         # The step locks the Variables together with their state, in the one safe order.
-        with writing(variables, list(gradients.values()), extra_args, lock=False):
+        with writing(cells_of(variables), list(gradients.values()), extra_args, lock=False):
             self.build(variables)
             assert self._step is not None
             self._step.take({self._step.keys[v]: x for v, x in gradients.items()}, extra_args)
 
 
+def keys_of(optimizer: Optimizer) -> dict[Variable, str]:
+    """The key by which the transform knows each Variable that it trains."""
+    return optimizer._step.keys if optimizer._step else {}
+
+
 class _Step:
     """A transform bound to its parameters and its state."""
 
-    def __init__(self, tx: Any, variables: list[Variable]) -> None:
+    def __init__(
+        self, tx: optax.GradientTransformationExtraArgs, variables: list[Variable]
+    ) -> None:
         self._tx = tx
         names = distinct_names(variable.name or "variable" for variable in variables)
         self.keys = dict(zip(variables, names, strict=True))
-        frame = current_frame()
+        frame, cells = current_frame(), cells_of(variables)
         # Real values keep their sharding, and do not make tfl.function trace a second time.
-        traced = frame is not None and any(v in frame.written for v in variables)
+        traced = frame is not None and any(cell in frame.written for cell in cells)
         with (
             contextlib.nullcontext() if traced else eagerly(),
             placing(_beside(variables)),
-            pinned(variables) as values,
+            pinned(cells),
         ):
-            state = tx.init(dict(zip(names, values, strict=True)))
+            state = tx.init(dict(zip(names, map(peek, cells), strict=True)))
             leaves, structure = jax.tree.flatten_with_path(state)
-            self.structure: Any = structure
+            self.structure: PyTreeDef = structure
             del state
             self._paths = [path for path, _ in leaves]
             self.slots: list[Variable] = []
@@ -127,47 +132,69 @@ class _Step:
     def is_initialised(self) -> bool:
         """False if the state was made by a trace that then failed."""
         frame = current_frame()
-        return all(v._array is not None or (frame and v in frame.written) for v in self.slots)
+        return all(
+            x.array is not None or (frame and x in frame.written) for x in cells_of(self.slots)
+        )
 
-    def _update(self, gradients: dict[str, Any], extra_args: dict[str, Any]) -> None:
+    def _update(self, gradients: dict[str, Gradient], extra_args: dict[str, Any]) -> None:
         frame = current_frame()
         assert frame is not None
-        params = {key: frame.load(variable) for variable, key in self.keys.items()}
+        cells = dict(zip(self.keys.values(), cells_of(self.keys), strict=True))
+        params = {key: frame.load(cell) for key, cell in cells.items()}
         skipped = params.keys() - gradients.keys()
         gradients = frame.summed(gradients) | {key: jnp.zeros_like(params[key]) for key in skipped}
-        old = {slot: frame.load(slot) for slot in self.slots}
-        state = jax.tree.unflatten(self.structure, old.values())
+        slots = cells_of(self.slots)
+        state = jax.tree.unflatten(self.structure, old := list(map(frame.load, slots)))
         owners = owned_by(self._tx.init, params, skipped) if skipped else {}
         pending = _pending(state, owners)
-        arguments = gradients, state, params, extra_args
-        updates, state = _updater(self._tx, *arguments)(*arguments)
 
-        with promoting():
-            stepped: list[tuple[Variable, str | None, Any, Any]] = [
-                (variable, key, params[key], params[key] + updates[key])
-                for variable, key in self.keys.items()
-                if updates[key] is not None
-            ]
-        new_slots = self.structure.flatten_up_to(state)
-        for slot, path, value in zip(self.slots, self._paths, new_slots, strict=True):
-            stepped.append((slot, owners.get(path), old[slot], value))
+        def step(tx: optax.GradientTransformationExtraArgs) -> PyTree:
+            updates, new_state = tx.update(gradients, state, params, **extra_args)
+            with promoting():
+                moved = {k: x + updates[k] for k, x in params.items() if updates[k] is not None}
+            return moved, self.structure.flatten_up_to(new_state)
+
+        has_rows = any(map(is_sparse, gradients.values()))
+        moved, new_slots = _bare_or_sparse(step, self._tx) if has_rows else step(self._tx)
         new = {}
-        for variable, key, before, after in stepped:
-            after = jnp.asarray(after, variable.dtype)
+        for cell, key, before, after in [
+            *((cell, key, params[key], moved[key]) for key, cell in cells.items() if key in moved),
+            *zip(slots, map(owners.get, self._paths), old, new_slots, strict=True),
+        ]:
+            after = jnp.asarray(after, cell.dtype)
             if key in pending:
-                new[variable] = jnp.where(pending[key], after, before)
+                new[cell] = jnp.where(pending[key], after, before)
             elif key not in skipped:
-                new[variable] = after
-        for variable, value in new.items():
-            variable._check_type(value, "The transform's result")
-        for variable, value in new.items():
-            frame.store(variable, value)
+                new[cell] = after
+        for cell, value in new.items():
+            cell.check_type(value, "The transform's result")
+        for cell, value in new.items():
+            frame.store(cell, value)
 
 
-def _pending(state: PyTree, owners: dict[Any, str]) -> dict[str, jax.Array]:
+def _bare_or_sparse(step: Callable[..., PyTree], tx: optax.GradientTransformation) -> PyTree:
+    """`step(tx)`, or `step(sparse(tx))` if `tx` cannot take an `IndexedSlices`.
+
+    Bare comes first because it is quicker, and because `tx` may be written for `IndexedSlices`.
+    That is safe: a stock transform that meets one is right, or raises. The attempt has a trace of
+    its own, so that a failure leaves nothing behind.
+    """
+
+    def attempt() -> PyTree:
+        with contextlib.suppress(Exception):  # JAX never frees a trace that ends by raising
+            return step(tx)
+
+    traced = trace(attempt)
+    if traced.rebuild(traced.jaxpr.out_avals) is None:
+        return step(sparse(tx))
+    # Read in that trace, a Variable such as a learning rate would count as differing by replica.
+    return step(tx) if any(isinstance(x, StandIn) for x in traced.jaxpr.consts) else traced()
+
+
+def _pending(state: PyTree, owners: dict[KeyPath, str]) -> dict[str, jax.Array]:
     """For each skipped Variable, whether an earlier gradient of it is still to be applied."""
     held = {id(x) for _, tree in held_gradients(state) for x in jax.tree.leaves(tree)}
-    pending: dict[str, Any] = {}
+    pending: dict[str, jax.Array] = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         if path in owners and id(leaf) in held:
             pending[owners[path]] = pending.get(owners[path], False) | (leaf != 0).any()
@@ -177,31 +204,12 @@ def _pending(state: PyTree, owners: dict[Any, str]) -> dict[str, jax.Array]:
 def _beside(variables: list[Variable]) -> Placement:
     """State that follows no parameter, such as a step count, is replicated on their mesh."""
     for variable in variables:
-        if isinstance(sharding := variable._placement.sharding, jax.sharding.NamedSharding):
+        if isinstance(sharding := cell_of(variable).placement.sharding, jax.sharding.NamedSharding):
             return Placement(jax.sharding.NamedSharding(sharding.mesh, jax.P()))
     return ANYWHERE
 
 
-def _updater(tx: Any, gradients: PyTree, *rest: Any) -> Any:
-    """`tx`'s update, inside `sparse` if it cannot take these gradients bare.
-
-    Bare comes first because it is quicker, and because `tx` may be written for `IndexedSlices`.
-    That is safe: a stock transform that meets one is right, or raises.
-    """
-
-    def update_of(tx: Any) -> Any:
-        return lambda gradients, state, params, extra: tx.update(gradients, state, params, **extra)
-
-    if not any(map(is_sparse, gradients.values())):
-        return update_of(tx)
-    try:
-        trace(update_of(tx), gradients, *rest)
-        return update_of(tx)
-    except Exception:
-        return update_of(sparse(tx))
-
-
-def _distinct(variables: Iterable[Any]) -> list[Variable]:
+def _distinct(variables: Iterable[object]) -> list[Variable]:
     seen: dict[Variable, None] = {}
     for variable in variables:
         if not is_variable(variable):
@@ -210,18 +218,21 @@ def _distinct(variables: Iterable[Any]) -> list[Variable]:
                 "(gradient, variable), in that order."
             )
         if variable in seen:
-            raise ValueError(f"The optimizer was given {variable._label} twice. List it once.")
+            raise ValueError(
+                f"The optimizer was given {cell_of(variable).label} twice. List it once."
+            )
         seen[variable] = None
     return list(seen)
 
 
-def _checked(gradient: Any, variable: Variable) -> Any:
-    if not (is_differentiable(variable) and variable._placement.stores_value):
-        raise TypeError(f"Only floats that are not replica-local train; {variable._label} cannot.")
+def _checked(gradient: Any, variable: Variable) -> Gradient:
+    cell = cell_of(variable)
+    if not (is_inexact(cell) and cell.placement.stores_value):
+        raise TypeError(f"Only floats that are not replica-local train; {cell.label} cannot.")
     gradient = gradient if is_sparse(gradient) else jnp.asarray(gradient)
-    if gradient.shape != variable.shape or not is_differentiable(gradient):
+    if gradient.shape != variable.shape or not is_inexact(gradient):
         raise ValueError(
-            f"The gradient of {variable._label} must be floats of shape {variable.shape}, got "
+            f"The gradient of {cell.label} must be floats of shape {variable.shape}, got "
             f"{gradient.dtype} of shape {gradient.shape}. Check the order of the pairs."
         )
     return gradient

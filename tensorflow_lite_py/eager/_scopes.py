@@ -8,13 +8,19 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
-from tensorflow_lite_py.eager._names import joined
-from tensorflow_lite_py.eager._store import Regularizer
-from tensorflow_lite_py.eager._variable import Variable
+from jax import Device
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from ._names import joined
+from ._store import Regularizer
+from .variables._variable import Variable
 
 Getter = Callable[..., Variable]
+Location: TypeAlias = Device | Sharding | None
+CachingDevice: TypeAlias = Location | Callable[[str], Location]
 
 
 class Reuse(enum.Enum):
@@ -43,14 +49,14 @@ class VariableGetter(abc.ABC):
         self,
         name: str,
         *,
-        dtype: Any,
+        dtype: DTypeLike,
         shape: tuple[int, ...] | None,
         initializer: Any,
         regularizer: Regularizer | None,
         trainable: bool,
         reuse: Reuse,
         collections: tuple[str, ...],
-        caching_device: Any,
+        caching_device: CachingDevice,
         underlying_getter: Getter,
     ) -> Variable: ...
 
@@ -64,7 +70,12 @@ class Scope:
     regularizer: Regularizer | None = None
 
     def child(
-        self, name: str, reuse: Any, getter: Any, initializer: Any, regularizer: Any
+        self,
+        name: str,
+        reuse: Reuse | None,
+        getter: Getter | None,
+        initializer: Any,
+        regularizer: Regularizer | None,
     ) -> Scope:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}.")
@@ -105,7 +116,14 @@ def variable_scope(
 ) -> Iterator[None]:
     """Prefixes names in the block with `name/`, and sets the defaults of `get_variable`.
 
-    `None` inherits from the enclosing scope. A `getter` stacks on those of the enclosing scopes.
+    Args:
+        name: joined to the enclosing scope's.
+        reuse, initializer, regularizer: as in `get_variable`. `None` inherits.
+        getter: stacks on those of the enclosing scopes.
+
+    >>> with tfl.VariableStore(), tfl.variable_scope("layer"):
+    ...     tfl.get_variable("bias", shape=()).name
+    'layer/bias'
     """
     token = _CURRENT.set(current_scope().child(name, reuse, getter, initializer, regularizer))
     try:

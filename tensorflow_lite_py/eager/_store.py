@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from tensorflow_lite_py.eager._variable import Variable, assign_all
+from .variables._variable import Variable, assign_all
 
-Regularizer = Callable[[jax.Array], Any]
+Regularizer = Callable[[jax.Array], jax.Array | None]
 
 _OPEN: ContextVar[tuple[VariableStore, ...]] = ContextVar("stores", default=())
 
@@ -43,7 +44,7 @@ class VariableStore:
         _OPEN.set((*_OPEN.get(), self))
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         _OPEN.set(_OPEN.get()[:-1])
 
     @property
@@ -68,7 +69,7 @@ class VariableStore:
         """Every Variable's value by its full name."""
         return {name: variable.value for name, variable in self._variables.items()}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, ArrayLike]) -> None:
         """Assigns every Variable from `state`. On any mismatch it raises, and assigns none."""
         missing, unknown = self._variables.keys() - state, state.keys() - self._variables.keys()
         if missing or unknown:
@@ -78,38 +79,66 @@ class VariableStore:
             )
         assign_all(list(self._variables.values()), [state[name] for name in self._variables])
 
-    def _find(self, name: str) -> Variable | None:
-        return self._substitutes.get(name, self._variables.get(name))
-
-    def _join(self, collections: Iterable[str], item: Any) -> None:
-        self._members += [_Member(name, item) for name in dict.fromkeys(collections)]
-
-    def _key_for(self, name: str) -> jax.Array:
-        key = jax.random.key(self._seed)
-        for word in np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4"):
-            key = jax.random.fold_in(key, word)
-        return key
-
-    @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        records: list[Any] = [self._variables, self._substitutes, self._members, self._regularizers]
-        sizes = list(map(len, records))
-        try:
-            yield
-        except BaseException:
-            for record, size in zip(records, sizes, strict=True):
-                while len(record) > size:
-                    record.popitem() if isinstance(record, dict) else record.pop()
-            raise
-
 
 class _Member(NamedTuple):
     collection: str
-    item: Any
+    item: object
 
 
 def current_store() -> VariableStore | None:
     return stores[-1] if (stores := _OPEN.get()) else None
+
+
+def find(store: VariableStore, name: str) -> Variable | None:
+    return store._substitutes.get(name, store._variables.get(name))
+
+
+def add(
+    store: VariableStore,
+    name: str,
+    variable: Variable,
+    collections: Iterable[str],
+    regularizer: Regularizer | None = None,
+) -> None:
+    store._variables[name] = variable
+    join(store, collections, variable)
+    store._regularizers += [] if regularizer is None else [(variable, regularizer)]
+
+
+def adopt(store: VariableStore, name: str, variable: Variable) -> None:
+    """Makes `name` give what a getter returned for it. No Variable is listed twice."""
+    if find(store, name) is not variable:
+        is_listed = name in store._variables or variable in set(store._variables.values())
+        (store._substitutes if is_listed else store._variables)[name] = variable
+
+
+def join(store: VariableStore, collections: Iterable[str], item: object) -> None:
+    store._members += [_Member(name, item) for name in dict.fromkeys(collections)]
+
+
+def metric_names(store: VariableStore) -> list[str]:
+    """The store's own list, for a new metric to add to."""
+    return store._metric_names
+
+
+def key_for(store: VariableStore, name: str) -> jax.Array:
+    key = jax.random.key(store._seed)
+    for word in np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4"):
+        key = jax.random.fold_in(key, word)
+    return key
+
+
+@contextlib.contextmanager
+def all_or_nothing(store: VariableStore) -> Iterator[None]:
+    records: list[Any] = [store._variables, store._substitutes, store._members, store._regularizers]
+    sizes = list(map(len, records))
+    try:
+        yield
+    except BaseException:
+        for record, size in zip(records, sizes, strict=True):
+            while len(record) > size:
+                record.popitem() if isinstance(record, dict) else record.pop()
+        raise
 
 
 def collection_names(collections: str | Iterable[str], argument: str) -> tuple[str, ...]:

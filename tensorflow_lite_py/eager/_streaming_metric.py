@@ -8,24 +8,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py.eager._frame import current_frame, eagerly
-from tensorflow_lite_py.eager._holding import locked
-from tensorflow_lite_py.eager._names import distinct_names, joined, path_name
-from tensorflow_lite_py.eager._placement import default_placement, placing
-from tensorflow_lite_py.eager._scopes import current_scope
-from tensorflow_lite_py.eager._store import collection_names, current_store
-from tensorflow_lite_py.eager._variable import Variable, assign_all, writing
+from .._arrays import PyTree, as_values
+from . import _store
+from ._names import distinct_names, joined, path_name
+from ._scopes import current_scope
+from ._store import collection_names, current_store
+from .variables._access import writing
+from .variables._cell import locked
+from .variables._frame import current_frame, eagerly
+from .variables._placement import default_placement, placing
+from .variables._variable import Variable, assign_all, cells_of
 
 
 class StreamingMetric:
     """A metric that accumulates over calls of `update`.
 
-    Made inside a store, it joins four collections with its Variables and its `result`, `update`
-    and `reset` methods, so that one loop reads or resets every metric.
-
     Args:
         metric: any object with `init()`, `update(state, ...)` and `compute(state)`.
+        variables_collections: made inside a store, the collections that its Variables join.
+        values_collections, updates_collections, resets_collections: those that its `result`,
+            `update` and `reset` methods join, so that one loop reads or resets every metric.
 
     >>> precision = tfl.StreamingMetric(tfl.metrics.GroupedPrecision())
     >>> precision.update([[1, 2]], [[1, 2]])
@@ -59,16 +61,16 @@ class StreamingMetric:
         self.metric, store = metric, current_store()
         self.name = joined(current_scope().name, getattr(metric, "name", None) or "metric")
         if store is not None:
-            self.name = distinct_names([*store._metric_names, self.name])[-1]
+            self.name = distinct_names([*_store.metric_names(store), self.name])[-1]
         with eagerly():
             leaves, structure = jax.tree.flatten_with_path(metric.init())
             placement = default_placement().for_sums()
             if not placement.stores_value:
                 self._check_state_is_sums()
-        self._structure: Any = structure
+        self._structure: jax.tree_util.PyTreeDef = structure
         self._keys = [path_name(path) or "state" for path, _ in leaves]
         names = [joined(self.name, key) for key in self._keys]
-        if store is not None and (taken := store._variables.keys() & names):
+        if store is not None and (taken := store.variables.keys() & names):
             raise ValueError(f"The store already holds {sorted(taken)}. Rename the metric.")
         with placing(placement):
             self._variables = [
@@ -76,12 +78,11 @@ class StreamingMetric:
                 for name, (_, value) in zip(names, leaves, strict=True)
             ]
         if store is not None:
-            store._metric_names.append(self.name)
-            store._variables.update(zip(names, self._variables, strict=True))
-            for variable in self._variables:
-                store._join(for_variables, variable)
+            _store.metric_names(store).append(self.name)
+            for name, variable in zip(names, self._variables, strict=True):
+                _store.add(store, name, variable, for_variables)
             for collections, method in methods:
-                store._join(collections, method)
+                _store.join(store, collections, method)
 
     @property
     def variables(self) -> list[Variable]:
@@ -89,33 +90,33 @@ class StreamingMetric:
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         """Counts one more batch. The arguments are those of the metric's `update`."""
-        args, kwargs = jax.tree.map(lambda read: read, (args, kwargs))
+        (args, kwargs), cells = as_values((args, kwargs)), cells_of(self._variables)
         # The metric may read other Variables, so it runs unlocked, and again if it lost a race.
         while True:
-            with writing(self._variables, args, kwargs) as frame:
-                if frame and not all(map(frame.adds_up, self._variables)):
+            with writing(cells, args, kwargs) as frame:
+                if frame and not all(map(frame.adds_up, cells)):
                     raise ValueError(
                         f"The metric {self.name!r} has one state for all replicas. Make it inside "
                         "strategy.scope(), which gives each replica its own."
                     )
-                state, before = self._state(), [variable._array for variable in self._variables]
-            with writing(self._variables, lock=False):
+                state, before = self._state(), [cell.array for cell in cells]
+            with writing(cells, lock=False):
                 state = self.metric.update(state, *args, **kwargs)
-            with writing(self._variables):
-                if frame or all(
-                    v._array is x for v, x in zip(self._variables, before, strict=True)
-                ):
+            with writing(cells):
+                if frame or all(cell.array is x for cell, x in zip(cells, before, strict=True)):
                     return self._assign(state)
 
     def result(self) -> jax.Array:
         """The value over everything counted since the last `reset`, by every replica."""
         frame = current_frame()
-        with locked(() if frame else self._variables):  # so that no update is seen half done
+        with locked(
+            () if frame else cells_of(self._variables)
+        ):  # so that no update is seen half done
             state = self._state()
         return self.metric.compute(frame.summed(state) if frame else state)
 
     def reset(self) -> None:
-        with writing(self._variables, lock=False):
+        with writing(cells_of(self._variables), lock=False):
             self._assign(self.metric.init())
 
     def _state(self) -> PyTree:
@@ -138,3 +139,8 @@ class StreamingMetric:
                 f"The state of the metric {self.name!r} is not sums that start at 0, so replicas "
                 "cannot add theirs up. Make and update it outside the strategy."
             )
+
+
+def state_of(metric: StreamingMetric) -> dict[str, Variable]:
+    """Its Variables, by their paths in the metric's state."""
+    return dict(zip(metric._keys, metric._variables, strict=True))

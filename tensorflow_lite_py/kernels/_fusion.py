@@ -10,21 +10,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
-from tensorflow_lite_py._arrays import PyTree
-from tensorflow_lite_py._jaxprs import must_run, trace
-from tensorflow_lite_py.kernels._graph import Arrays, Node, Value, flatten
-from tensorflow_lite_py.kernels._jobs import is_native
-from tensorflow_lite_py.kernels._launch import launch_p
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._rows import WRITES, take_rows_p, zero_padding_p
-from tensorflow_lite_py.kernels._slotwise import slot_operands
-from tensorflow_lite_py.kernels._xla import ordered_after
+from .._arrays import PyTree
+from .._jaxprs import must_run, trace
+from ._graph import Computed, Edge, Node, flatten
+from ._jobs import is_native
+from ._launch import launch_p
+from ._primitive import Kernel
+from ._rows import WRITES, take_rows_p, zero_padding_p
+from ._slotwise import slot_operands
+from ._xla import ordered_after
 
 
 def fuse(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -38,7 +39,7 @@ def fuse(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         partition = _Partition(results)
         for node in reversed(_with_writes_last(nodes)):
             partition.place(node)
-        arrays: Arrays = {}
+        arrays: Computed = {}
         for stage in sorted(partition.stages, reverse=True):
             _run_stage(partition.stages[stage][::-1], arrays)
         return traced.rebuild([value.read(arrays) for value in results])
@@ -46,8 +47,8 @@ def fuse(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return fused
 
 
-class _Rows(NamedTuple):
-    ids: Value
+class _RowIds(NamedTuple):
+    ids: Edge
     height: int
 
 
@@ -57,10 +58,10 @@ class _Job:
 
     stage: int
     native: bool
-    rows: _Rows | None  # those that it writes or masks
+    rows: _RowIds | None  # those that it writes or masks
     nodes: list[Node] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)
-    after: list[Value] = field(default_factory=list)  # reads of the tables that it writes
+    results: list[Edge] = field(default_factory=list)
+    after: list[Edge] = field(default_factory=list)  # reads of the tables that it writes
 
     @property
     def stage_before(self) -> int:
@@ -74,12 +75,12 @@ class _Use(NamedTuple):
 
 
 class _Partition:
-    def __init__(self, results: Sequence[Value]) -> None:
+    def __init__(self, results: Sequence[Edge]) -> None:
         self.stages: dict[int, list[_Job]] = defaultdict(list)
         self._results = set(results)
-        self._uses: dict[Value, list[_Use]] = defaultdict(list)
-        self._writers: dict[Value, list[_Job]] = defaultdict(list)
-        self._programs: dict[tuple[_Rows, int], _Job] = {}
+        self._uses: dict[Edge, list[_Use]] = defaultdict(list)
+        self._writers: dict[Edge, list[_Job]] = defaultdict(list)
+        self._programs: dict[tuple[_RowIds, int], _Job] = {}
         self._next_effect: list[_Job] = []
 
     def place(self, node: Node) -> None:
@@ -125,7 +126,7 @@ class _Partition:
             return None if others_write or _rows_of(node) != job.rows else job
         return job
 
-    def _own_job(self, node: Node, uses: list[_Use], live: list[Value]) -> _Job:
+    def _own_job(self, node: Node, uses: list[_Use], live: list[Edge]) -> _Job:
         later = [use.job for use in uses] + (self._next_effect if node.eqn.effects else [])
         floats = [x for x in live if jnp.issubdtype(getattr(x.aval, "dtype", int), jnp.floating)]
         for table in node.inputs:
@@ -146,16 +147,16 @@ class _Partition:
         return job
 
 
-def _rows_of(node: Node) -> _Rows:
+def _rows_of(node: Node) -> _RowIds:
     if node.eqn.primitive is zero_padding_p:
-        return _Rows(node.inputs[0], node.eqn.params["height"])
-    return _Rows(node.inputs[1], node.inputs[0].aval.shape[0])
+        return _RowIds(node.inputs[0], node.eqn.params["height"])
+    return _RowIds(node.inputs[1], node.inputs[0].aval.shape[0])
 
 
 def _with_writes_last(nodes: Sequence[Node]) -> list[Node]:
     """Each write waits until its result is needed, so that reads of the old table come first."""
     ordered: list[Node] = []
-    waiting: dict[Value, Node] = {}
+    waiting: dict[Edge, Node] = {}
     for node in nodes:
         ordered += [waiting.pop(value) for value in node.inputs if value in waiting]
         if node.eqn.primitive in WRITES:
@@ -165,7 +166,7 @@ def _with_writes_last(nodes: Sequence[Node]) -> list[Node]:
     return [*ordered, *waiting.values()]
 
 
-def _run_stage(jobs: Sequence[_Job], arrays: Arrays) -> None:
+def _run_stage(jobs: Sequence[_Job], arrays: Computed) -> None:
     def only_masks(job: _Job) -> bool:  # XLA fuses that into its neighbours
         kernels = {
             node.eqn.primitive for node in job.nodes if isinstance(node.eqn.primitive, Kernel)
@@ -184,7 +185,7 @@ def _run_stage(jobs: Sequence[_Job], arrays: Arrays) -> None:
             arrays.update(zip(job.results, _run(job, _operands(job, arrays)), strict=True))
 
 
-def _operands(job: _Job, arrays: Arrays) -> Arrays:
+def _operands(job: _Job, arrays: Computed) -> Computed:
     made = {value for node in job.nodes for value in node.outputs}
     inputs = (value for node in job.nodes for value in node.inputs)
     operands = {x: x.read(arrays) for x in inputs if not (x in made or x.is_literal)}
@@ -194,14 +195,14 @@ def _operands(job: _Job, arrays: Arrays) -> Arrays:
     return operands
 
 
-def _run(job: _Job, arrays: Arrays) -> list[Any]:
+def _run(job: _Job, arrays: Computed) -> list[jax.Array]:
     for node in job.nodes:
         node.run(arrays)
     return [arrays[value] for value in job.results]
 
 
-def _as_jaxpr(job: _Job, operands: Arrays) -> Any:
-    def run(*arrays: Any) -> list[Any]:
+def _as_jaxpr(job: _Job, operands: Computed) -> ClosedJaxpr:
+    def run(*arrays: jax.Array) -> list[jax.Array]:
         return _run(job, dict(zip(operands, arrays, strict=True)))
 
     return jax.make_jaxpr(run)(*(value.aval for value in operands))

@@ -2,73 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import primitives
+from jax.core import Atom, ShapedArray
+from jax.extend.core import JaxprEqn, Literal, primitives
 
-from tensorflow_lite_py._jaxprs import Equation, bind, is_literal, opened
-from tensorflow_lite_py.kernels._launch import launch_p, with_operands
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._slotwise import COPIES, ELEMENTWISE
+from .._jaxprs import AnyJaxpr, avals_of, bind, walk
+from ._launch import launch_p, with_operands
+from ._primitive import Kernel
+from ._slotwise import COPIES, ELEMENTWISE
 
-Arrays = MutableMapping["Value", Any]
+Computed = MutableMapping["Edge", jax.Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
-    aval: Any
+class Edge:
+    """A value of the graph. Compared by identity."""
+
+    aval: ShapedArray
     known: Any = None  # what it is, unless a node makes it
     is_literal: bool = False
 
-    def read(self, arrays: Arrays) -> Any:
+    def read(self, arrays: Computed) -> jax.Array:
         return arrays.get(self, self.known)
 
 
 class Node(NamedTuple):
-    eqn: Equation
-    inputs: list[Value]
-    outputs: list[Value]
+    eqn: JaxprEqn
+    inputs: list[Edge]
+    outputs: list[Edge]
 
-    def run(self, arrays: Arrays) -> None:
-        results = bind(self.eqn, *(value.read(arrays) for value in self.inputs))
+    def run(self, arrays: Computed) -> None:
+        results = bind(self.eqn, [value.read(arrays) for value in self.inputs])
         arrays.update(zip(self.outputs, results, strict=True))
 
 
-def flatten(jaxpr: Any) -> tuple[list[Node], list[Value]]:
+def flatten(jaxpr: AnyJaxpr) -> tuple[list[Node], list[Edge]]:
     """The nodes and the results of a jaxpr that takes no arguments."""
     nodes: list[Node] = []
 
-    def walk(closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = opened(closed)
-        env = {var: Value(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
-        env.update(zip(jaxpr.invars, arguments, strict=True))
+    def lift(atom: Atom, known: jax.Array) -> Edge:
+        (aval,) = avals_of([atom])
+        return Edge(aval, known, isinstance(atom, Literal) and not aval.shape)
 
-        def read(atom: Any) -> Value:
-            return (
-                Value(atom.aval, atom.val, not atom.aval.shape) if is_literal(atom) else env[atom]
-            )
+    def step(eqn: JaxprEqn, inputs: list[Edge]) -> list[Edge]:
+        if eqn.primitive is launch_p:
+            jobs = with_operands(eqn.params["jobs"], inputs)
+            return [value for job, own in jobs for value in walk(job, own, step, lift)]
+        if _is_worth_opening(eqn):
+            return walk(eqn.params["jaxpr"], inputs, step, lift)
+        nodes.append(Node(eqn, inputs, list(map(Edge, avals_of(eqn.outvars)))))
+        return nodes[-1].outputs
 
-        for eqn in jaxpr.eqns:
-            inputs = list(map(read, eqn.invars))
-            if eqn.primitive is launch_p:
-                jobs = with_operands(eqn.params["jobs"], inputs)
-                outputs = [value for job, own in jobs for value in walk(job, own)]
-            elif _is_worth_opening(eqn):
-                outputs = walk(eqn.params["jaxpr"], inputs)
-            else:
-                outputs = [Value(var.aval) for var in eqn.outvars]
-                nodes.append(Node(eqn, inputs, outputs))
-            env.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    return nodes, walk(jaxpr, ())
+    return nodes, walk(jaxpr, [], step, lift)
 
 
-def _is_worth_opening(eqn: Equation) -> bool:
+def _is_worth_opening(eqn: JaxprEqn) -> bool:
     """Whether it is a `jit` that holds a kernel, or only arithmetic, as `jnp.where` does."""
     if eqn.primitive is not primitives.jit_p:
         return False
@@ -82,5 +75,5 @@ def _is_worth_opening(eqn: Equation) -> bool:
     )
 
 
-def _is_scalar(eqn: Equation) -> bool:
+def _is_scalar(eqn: JaxprEqn) -> bool:
     return all(getattr(var.aval, "shape", None) == () for var in (*eqn.invars, *eqn.outvars))

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import concrete
-from tensorflow_lite_py.kernels._sharding import unsplit
+from .._arrays import concrete
+from ._sharding import unsplit
 
 MAX_HEIGHT = 2**31 - 2
 

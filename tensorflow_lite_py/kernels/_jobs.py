@@ -2,20 +2,19 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from tensorflow_lite_py._jaxprs import Equation, is_literal
-from tensorflow_lite_py.kernels._launch import Jobs, with_operands
-from tensorflow_lite_py.kernels._lookups import look_up_p, sum_bags_p
-from tensorflow_lite_py.kernels._merge import group_ids_p
-from tensorflow_lite_py.kernels._plan import Buffer, Plan
-from tensorflow_lite_py.kernels._program import Program
-from tensorflow_lite_py.kernels._rows import take_rows_p
-from tensorflow_lite_py.kernels._slotwise import FLOATS, STARTS_PROGRAM, has_elements, slot_operands
+from .._jaxprs import avals_of
+from ._launch import Jobs, with_operands
+from ._lookups import look_up_p, sum_bags_p
+from ._merge import group_ids_p
+from ._plan import Buffer, Plan
+from ._program import Program
+from ._rows import take_rows_p
+from ._slotwise import FLOATS, STARTS_PROGRAM, has_elements, slot_operands
 
 
 class _Kind(enum.IntEnum):  # as in cpu/library.cc
@@ -25,11 +24,11 @@ class _Kind(enum.IntEnum):  # as in cpu/library.cc
     PROGRAM = 3
 
 
-def is_whole_job(eqn: Equation) -> bool:
+def is_whole_job(eqn: JaxprEqn) -> bool:
     """Whether the library has a job that is just this equation."""
     if eqn.primitive not in (take_rows_p, look_up_p, sum_bags_p, group_ids_p):
         return False
-    avals = [atom.aval for atom in eqn.invars]
+    avals = avals_of(eqn.invars)
     ids = avals.pop(0 if eqn.primitive is group_ids_p else 1)
     return (
         ids.dtype == jnp.int32
@@ -38,7 +37,7 @@ def is_whole_job(eqn: Equation) -> bool:
     )
 
 
-def is_native(eqn: Equation) -> bool:
+def is_native(eqn: JaxprEqn) -> bool:
     return is_whole_job(eqn) or (eqn.primitive in STARTS_PROGRAM and slot_operands(eqn) is not None)
 
 
@@ -47,19 +46,17 @@ def run(
 ) -> list[jax.Array]:
     """Runs the jobs marked in `suited` in one call of the library, and leaves the rest to XLA."""
     plan = Plan()
-    results: list[Any] = []
+    results: list[Buffer | jax.Array] = []
     for (job, operands), is_suited in zip(with_operands(jobs, arrays), suited, strict=True):
-        results += (
-            _write_job(plan, job, operands) if is_suited else core.jaxpr_as_fun(job)(*operands)
-        )
+        results += _write_job(plan, job, operands) if is_suited else jaxpr_as_fun(job)(*operands)
     made = plan.run(library)
     return [made[x.position] if isinstance(x, Buffer) else x for x in results]
 
 
-def _write_job(plan: Plan, job: Any, operands: Sequence[jax.Array]) -> list[Any]:
+def _write_job(plan: Plan, job: ClosedJaxpr, operands: Sequence[jax.Array]) -> list[Buffer]:
     inputs = dict(zip(job.jaxpr.invars, operands, strict=True))
     if is_whole_job(eqn := job.eqns[-1]):
-        given = [jnp.asarray(x.val) if is_literal(x) else inputs[x] for x in eqn.invars]
+        given = [jnp.asarray(x.val) if isinstance(x, Literal) else inputs[x] for x in eqn.invars]
         made = dict(zip(eqn.outvars, _write_whole_job(plan, eqn, *given), strict=True))
     else:
         program = Program(plan, job.jaxpr, inputs)
@@ -68,8 +65,8 @@ def _write_job(plan: Plan, job: Any, operands: Sequence[jax.Array]) -> list[Any]
     return [made[var] for var in job.jaxpr.outvars]
 
 
-def _write_whole_job(plan: Plan, eqn: Equation, *arrays: Any) -> list[Buffer]:
-    results = [plan.result(var.aval) for var in eqn.outvars]
+def _write_whole_job(plan: Plan, eqn: JaxprEqn, *arrays: jax.Array) -> list[Buffer]:
+    results = list(map(plan.result, avals_of(eqn.outvars)))
     if eqn.primitive is group_ids_p:
         plan.write(_Kind.GROUPING, plan.operand(arrays[0]), *results, eqn.params["height"])
     elif eqn.primitive is sum_bags_p:

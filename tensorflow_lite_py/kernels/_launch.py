@@ -13,46 +13,51 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from tensorflow_lite_py._jaxprs import Equation, bind, dependent_outputs, is_literal
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._rows import WRITES, take_rows_p
-from tensorflow_lite_py.kernels._xla import ordered_after
+from .._jaxprs import bind, walk
+from ._primitive import Kernel
+from ._rows import WRITES, take_rows_p
+from ._xla import ordered_after
 
 Jobs = Sequence[core.ClosedJaxpr]
 Item = TypeVar("Item")
 
 
-def with_operands(jobs: Jobs, operands: Sequence[Item]) -> Iterator[tuple[Any, list[Item]]]:
+def with_operands(
+    jobs: Jobs, operands: Sequence[Item]
+) -> Iterator[tuple[core.ClosedJaxpr, list[Item]]]:
     supply = iter(operands)
     return ((job, list(islice(supply, len(job.in_avals)))) for job in jobs)
 
 
 def _one_by_one(*arrays: jax.Array, jobs: Jobs) -> list[jax.Array]:
-    return [x for job, own in with_operands(jobs, arrays) for x in _reads_first(job.jaxpr, own)]
+    return [x for job, own in with_operands(jobs, arrays) for x in _reads_first(job, own)]
 
 
-def _reads_first(job: Any, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def _reads_first(job: core.ClosedJaxpr, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Runs the job's equations, with each write made to wait for the reads of its table."""
-    arrays = dict(zip(job.invars, operands, strict=True))
-    reads: dict[Any, list[jax.Array]] = defaultdict(list)
-    for eqn in job.eqns:
-        inputs = [atom.val if is_literal(atom) else arrays[atom] for atom in eqn.invars]
+    reads: dict[int, list[jax.Array]] = defaultdict(list)
+
+    def step(eqn: core.JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
         if eqn.primitive in WRITES:
-            inputs[1] = ordered_after(inputs[1], reads[eqn.invars[0]])
-        outputs = bind(eqn, *inputs)
+            inputs[1] = ordered_after(inputs[1], reads[id(eqn.invars[0])])
+        outputs = bind(eqn, inputs)
         if eqn.primitive is take_rows_p:
-            reads[eqn.invars[0]] += outputs
-        arrays.update(zip(eqn.outvars, outputs, strict=True))
-    return [arrays[var] for var in job.outvars]
+            reads[id(eqn.invars[0])] += outputs
+        return outputs
+
+    return walk(job, operands, step)
 
 
 class _Launch(Kernel):
     def reached(self, inputs: Sequence[bool], **params: Any) -> list[bool]:
+        def step(eqn: core.JaxprEqn, flags: list[bool]) -> list[bool]:
+            return [any(flags)] * len(eqn.outvars)
+
         pairs = with_operands(params["jobs"], inputs)
-        return [flag for job, own in pairs for flag in dependent_outputs(job, own)]
+        return [flag for job, own in pairs for flag in walk(job, own, step, lambda *_: False)]
 
 
-def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], Equation | None]:
+def _without_dead_code(used: list[bool], *rest: Any) -> tuple[list[bool], core.JaxprEqn | None]:
     """A write whose result nobody wants would still copy its table."""
     eqn = rest[-1]  # JAX 0.12 passes an argument before it
     supply, jobs, needed = iter(used), [], []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tensorflow_lite_py.kernels._build import library_path, source_digest
+from ._build import library_path, source_digest
 
 _REINSTALL = "Install a C++17 compiler, then reinstall this package"
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
-from tensorflow_lite_py._arrays import widen
-from tensorflow_lite_py.kernels._ids import per_row
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._sharding import lookup_sharding
+from .._arrays import Arrays, PyTree, widen
+from ._ids import per_row
+from ._primitive import Kernel, Tangents
+from ._sharding import lookup_sharding
 
 
 def look_up(table: jax.Array, ids: jax.Array, mode: str = "fill") -> jax.Array:
@@ -28,7 +29,7 @@ def sum_bags(table: jax.Array, ids: jax.Array, weights: jax.Array | None) -> jax
     return sum_bags_p(table, ids, *(() if weights is None else (weights,)))[0]
 
 
-def _read(table: jax.Array, ids: jax.Array, mode: str, fill_value: Any = None) -> jax.Array:
+def _read(table: jax.Array, ids: jax.Array, mode: str, fill_value: int | None = None) -> jax.Array:
     return table.at[ids].get(
         mode=mode,
         fill_value=fill_value,
@@ -45,7 +46,7 @@ def _look_up(table: jax.Array, ids: jax.Array, mode: str) -> list[jax.Array]:
     return [jnp.where(per_row(padding, rows), jnp.zeros((), rows.dtype), rows)]
 
 
-def _look_up_jvp(primals: Sequence[Any], tangents: Sequence[Any], mode: str) -> Any:
+def _look_up_jvp(primals: Arrays, tangents: Sequence[Any], mode: str) -> PyTree:
     return look_up_p.bind(*primals, mode=mode), [_read(tangents[0], primals[1], mode, 0)]
 
 
@@ -59,7 +60,7 @@ def _sum_bags(table: jax.Array, ids: jax.Array, *weights: jax.Array) -> list[jax
     return [_combine(_look_up(table, ids, "fill")[0], ids, *unpadded)]
 
 
-def _sum_bags_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _sum_bags_jvp(primals: Arrays, tangents: Sequence[Any]) -> PyTree:
     table, ids, *weights = primals
     slopes = []
     if not isinstance(tangents[0], ad.Zero):
@@ -69,7 +70,7 @@ def _sum_bags_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     return sum_bags_p.bind(*primals), [sum(slopes[1:], slopes[0])]
 
 
-def _sum_bags_transpose(cotangents: Sequence[Any], table: Any, *rest: Any) -> list[Any]:
+def _sum_bags_transpose(cotangents: Tangents, table: Any, *rest: Any) -> list[Any]:
     if not ad.is_undefined_primal(table):
         return sum_bags_p.transpose_plain(cotangents, table, *rest)
     if isinstance(cotangents[0], ad.Zero):
@@ -77,7 +78,9 @@ def _sum_bags_transpose(cotangents: Sequence[Any], table: Any, *rest: Any) -> li
     return [*spread_bags_p.bind(cotangents[0], *rest, table=table.aval), *[None] * len(rest)]
 
 
-def _spread_bags(sums: jax.Array, ids: jax.Array, *weights: jax.Array, table: Any) -> Any:
+def _spread_bags(
+    sums: jax.Array, ids: jax.Array, *weights: jax.Array, table: ShapedArray
+) -> Arrays:
     """The bags' gradient. As a primitive, it lets the pass keep one row for each bag."""
 
     def bags(table: jax.Array) -> jax.Array:
@@ -86,7 +89,9 @@ def _spread_bags(sums: jax.Array, ids: jax.Array, *weights: jax.Array, table: An
     return list(jax.linear_transpose(bags, table)(sums))
 
 
-def _batch_ids(kernel: Kernel, axis: Any, arrays: Any, dims: Any, **params: Any) -> Any:
+def _batch_ids(
+    kernel: Kernel, axis: object, arrays: Arrays, dims: Sequence[int | None], **params: Any
+) -> PyTree:
     """A batch of ids is only more ids."""
     if dims[0] is not None or dims[1] is None:
         return kernel.batch_plain(axis, arrays, dims, **params)

@@ -6,18 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from tensorflow_lite_py.kernels import _jobs, _xla
-from tensorflow_lite_py.kernels._launch import launch_p, with_operands
-from tensorflow_lite_py.kernels._library import load_library
-from tensorflow_lite_py.kernels._lookups import look_up_p, spread_bags_p, sum_bags_p
-from tensorflow_lite_py.kernels._merge import group_ids_p, sum_rows_p
-from tensorflow_lite_py.kernels._primitive import Form, Kernel, settings_for, trace_form
-from tensorflow_lite_py.kernels._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
-from tensorflow_lite_py.kernels._squares import sum_squares_p
-from tensorflow_lite_py.kernels._touched import on_touched_p
+from .._jaxprs import in_aval
+from . import _jobs, _xla
+from ._launch import launch_p, with_operands
+from ._library import load_library
+from ._lookups import look_up_p, spread_bags_p, sum_bags_p
+from ._merge import group_ids_p, sum_rows_p
+from ._primitive import Form, Kernel, settings_for, trace_form
+from ._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
+from ._squares import sum_squares_p
+from ._touched import on_touched_p
 
 _SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)  # on the CPU, in place
 _MAKE_WHOLE_ARRAYS = [f"stablehlo.{op}" for op in ("constant", "custom_call", "scatter", "while")]
@@ -35,7 +39,7 @@ def describe() -> str:
     return load_library().description
 
 
-def writes_whole_table(dtype: Any) -> bool:
+def writes_whole_table(dtype: np.dtype) -> bool:
     """Whether writing a row on the default device costs a pass over a table of this dtype."""
     on_plain_cpu = jax.default_backend() == "cpu" and load_library().target is None
     return on_plain_cpu and dtype == jnp.bfloat16 and not _SCATTERS_BFLOAT16
@@ -55,17 +59,20 @@ def _is_in_memory(table: ir.Value) -> bool:
     return source.operation.name in _MAKE_WHOLE_ARRAYS
 
 
-def _suits_library(job: Any, operands: Sequence[ir.Value]) -> bool:
+def _suits_library(job: ClosedJaxpr, operands: Sequence[ir.Value]) -> bool:
     eqn = job.eqns[-1]
     if eqn.primitive not in (look_up_p, take_rows_p, sum_bags_p):
         return True
-    table, ids = eqn.invars[:2]
-    is_small = table.aval.shape[0] <= ids.aval.size
-    return is_small or _is_in_memory(operands[job.jaxpr.invars.index(table)])
+    is_small = in_aval(eqn).shape[0] <= in_aval(eqn, 1).size
+    return is_small or _is_in_memory(operands[job.jaxpr.invars.index(eqn.invars[0])])
 
 
 def _native_form(
-    kernel: Kernel, avals: Any, operands: Any, params: Any, library: str
+    kernel: Kernel,
+    avals: Sequence[ShapedArray],
+    operands: Sequence[ir.Value],
+    params: dict[str, Any],
+    library: str,
 ) -> Form | None:
     if kernel is launch_p:
         jobs = params["jobs"]
@@ -80,7 +87,7 @@ def _native_form(
     return lambda *arrays, **_: _jobs.run(library, jobs, suited, arrays)
 
 
-def _xla_form(kernel: Kernel, avals: Any, target: Target) -> Form:
+def _xla_form(kernel: Kernel, avals: Sequence[ShapedArray], target: Target) -> Form:
     if kernel in (take_rows_p, look_up_p):
         return _xla.with_two_slots(kernel.plain)
     if kernel in (set_rows_p, add_rows_p):
@@ -103,7 +110,9 @@ def _is_split(axes: Any) -> bool:
     return axes.num_devices > 1
 
 
-def _lower(kernel: Kernel, cpu: bool, context: Any, *operands: Any, **params: Any) -> Any:
+def _lower(
+    kernel: Kernel, cpu: bool, context: Any, *operands: ir.Value, **params: Any
+) -> Sequence[ir.Value]:
     module, avals = context.module_context, context.avals_in
     target = Target(cpu, _is_split(module.axis_context))
     form = None

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import summing_dtype, widen
-from tensorflow_lite_py.kernels._ids import in_range, pad_out_of_range, per_row
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._rows import IN_BOUNDS, gather, masked, take_rows, zero_padding
-from tensorflow_lite_py.kernels._sharding import replicated
+from .._arrays import summing_dtype, widen
+from ._ids import in_range, pad_out_of_range, per_row
+from ._primitive import Kernel
+from ._rows import IN_BOUNDS, gather, masked, take_rows, zero_padding
+from ._sharding import replicated
 
 _PAIRWISE_SLOTS = 64
 _BUCKETS_PER_SLOT = 8
@@ -130,7 +130,9 @@ def _group(ids: jax.Array, height: int) -> list[jax.Array]:
     return [jnp.where(owners == _slots(ids), ids, height), owners]
 
 
-def _no_sums(owners: jax.Array, rows: jax.Array, *_: Any, count: int, **__: Any) -> list[jax.Array]:
+def _no_sums(
+    owners: jax.Array, rows: jax.Array, *_: object, count: int, **__: object
+) -> list[jax.Array]:
     return [jnp.zeros_like(rows, summing_dtype(rows.dtype), shape=(count, *rows.shape[1:]))]
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
 
 class Buffer(NamedTuple):
@@ -19,13 +20,13 @@ class Plan:
         self._operands: list[jax.Array] = []
         self._results: list[jax.ShapeDtypeStruct] = []
         self._aliases: dict[int, int] = {}
-        self._items: list[Any] = []
+        self._items: list[object] = []
 
     def operand(self, array: jax.Array) -> Buffer:
         self._operands.append(array)
         return Buffer(len(self._operands) - 1, is_result=False)
 
-    def result(self, like: Any) -> Buffer:
+    def result(self, like: jax.Array | ShapedArray) -> Buffer:
         self._results.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
         return Buffer(len(self._results) - 1, is_result=True)
 
@@ -35,7 +36,7 @@ class Plan:
         self._aliases[self.operand(table).position] = result.position
         return result
 
-    def write(self, *items: Any) -> None:
+    def write(self, *items: object) -> None:
         """Takes numbers, buffers, None for no buffer, tuples, and lists, which are counted."""
         self._items += items
 

@@ -5,18 +5,22 @@ The fast forms cannot be differentiated or batched, and they drop padding as out
 form, and `checkify` sees neither.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from tensorflow_lite_py._arrays import promoting, vary_alike
+from .._arrays import ArrayFunction, Arrays, promoting, vary_alike
+from .._splices import splice
 
-Form = Callable[..., Sequence[jax.Array]]
+Form = ArrayFunction  # one way to compute a kernel
+Tangents = Sequence[jax.Array | ad.Zero]
 
 
 class Kernel(core.Primitive):
@@ -35,55 +39,56 @@ class Kernel(core.Primitive):
         ad.primitive_transposes[self] = self.transpose_plain
         batching.fancy_primitive_batchers[self] = self.batch_plain
 
-    def __call__(self, *arrays: Any, **params: Any) -> list[jax.Array]:
+    def __call__(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         return self.bind(*vary_alike(*arrays), **params)
 
     def reached(self, inputs: Sequence[bool], **params: Any) -> list[bool] | None:
         """Which results depend on the marked operands, or None if all do."""
         return None
 
-    def transpose_plain(self, cotangents: Sequence[Any], *arrays: Any, **params: Any) -> list[Any]:
-        linear = [i for i, x in enumerate(arrays) if ad.is_undefined_primal(x)]
-        function = self._plain_of(linear, arrays, params)
-        transposed = jax.linear_transpose(function, *(arrays[i].aval for i in linear))
-        found = transposed(list(map(ad.instantiate_zeros, cotangents)))
-        return list(map(dict(zip(linear, found, strict=True)).get, range(len(arrays))))
+    def transpose_plain(self, cotangents: Tangents, *arrays: Any, **params: Any) -> list[Any]:
+        is_linear = list(map(ad.is_undefined_primal, arrays))
+        linear, function = self._plain_of(is_linear, arrays, params)
+        transposed = jax.linear_transpose(function, *(x.aval for x in linear))
+        _, in_place = splice([None] * len(arrays), is_linear)
+        return in_place(transposed(list(map(ad.instantiate_zeros, cotangents))))
 
     def batch_plain(
-        self, axis: Any, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any
-    ) -> tuple[Any, Any]:
+        self, axis: object, arrays: Arrays, dims: Sequence[int | None], **params: Any
+    ) -> tuple[Arrays, Sequence[int | None]]:
         if all(dim is None for dim in dims):
             results = self.bind(*arrays, **params)
             return results, [None] * len(results)
         reached = self.reached([dim is not None for dim in dims], **params)
         out_dims = reached and tuple(0 if flag else None for flag in reached)
-        plain = self._plain_of(range(len(arrays)), arrays, params)
+        _, plain = self._plain_of([True] * len(arrays), arrays, params)
         results = jax.vmap(lambda *x: tuple(plain(*x)), tuple(dims), out_dims or 0)(*arrays)
         return results, out_dims or [0] * len(results)
 
-    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    def _jvp(self, primals: Arrays, tangents: Tangents, **params: Any) -> tuple[Arrays, Tangents]:
         moves = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-        moving = [i for i, flag in enumerate(moves) if flag]
-        results, function = self.bind(*primals, **params), self._plain_of(moving, primals, params)
-        _, slopes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
+        results = self.bind(*primals, **params)
+        moving, function = self._plain_of(moves, primals, params)
+        _, slopes = jax.jvp(function, moving, list(compress(tangents, moves)))
         reached = self.reached(moves, **params) or [True] * len(results)
         return results, [
             slope if flag and slope.dtype != jax.dtypes.float0 else zero_tangent(result)
             for result, slope, flag in zip(results, slopes, reached, strict=True)
         ]
 
-    def _plain_of(self, positions: Sequence[int], arrays: Sequence[Any], params: Any) -> Form:
-        """The plain form as a function of the operands at `positions`, with the others held."""
+    def _plain_of(
+        self, chosen: Sequence[bool], arrays: Sequence[Any], params: dict[str, Any]
+    ) -> tuple[list[Any], Form]:
+        """The chosen operands, and the plain form as a function of those alone."""
+        varied, replace = splice(arrays, chosen)
 
-        def function(*chosen: Any) -> list[jax.Array]:
-            given = dict(zip(positions, chosen, strict=True))
-            operands = [given.get(i, x) for i, x in enumerate(arrays)]
-            with settings_for(operands):
+        def function(*given: jax.Array) -> list[jax.Array]:
+            with settings_for(operands := replace(given)):
                 return list(self.plain(*operands, **params))
 
-        return function
+        return varied, function
 
-    def _run(self, *arrays: Any, **params: Any) -> Sequence[jax.Array]:
+    def _run(self, *arrays: jax.Array, **params: Any) -> Arrays:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             with promoting():
                 return self.plain(*arrays, **params)
@@ -91,7 +96,7 @@ class Kernel(core.Primitive):
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _compiled(kernel: Kernel, params: tuple[tuple[str, Any], ...], *arrays: Any) -> Any:
+def _compiled(kernel: Kernel, params: tuple[tuple[str, Any], ...], *arrays: jax.Array) -> Arrays:
     # On finding a NaN, `jax.debug_nans` calls this again with no `jit` around it.
     traced = isinstance(arrays[0], jax.core.Tracer)
     with promoting():
@@ -102,7 +107,7 @@ def zero_tangent(array: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(array).to_tangent_aval())
 
 
-def settings_for(operands: Sequence[Any]) -> ExitStack:
+def settings_for(operands: Sequence[jax.Array | ShapedArray]) -> ExitStack:
     """A form is traced after its caller has returned, perhaps out of a block that set these."""
     stack = ExitStack()
     stack.enter_context(promoting())
@@ -111,6 +116,8 @@ def settings_for(operands: Sequence[Any]) -> ExitStack:
     return stack
 
 
-def trace_form(form: Form, avals: Sequence[Any], params: dict[str, Any]) -> core.ClosedJaxpr:
+def trace_form(
+    form: Form, avals: Sequence[ShapedArray], params: dict[str, Any]
+) -> core.ClosedJaxpr:
     with settings_for(avals):
         return jax.make_jaxpr(partial(form, **params))(*avals)

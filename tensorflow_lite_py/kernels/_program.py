@@ -1,24 +1,20 @@
 """Compiles slot-wise equations to the instructions that cpu/program.h runs."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Atom, ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from tensorflow_lite_py._jaxprs import Equation, is_literal
-from tensorflow_lite_py.kernels._merge import sum_rows_p, terms_of
-from tensorflow_lite_py.kernels._plan import Buffer, Plan
-from tensorflow_lite_py.kernels._rows import WRITES, add_rows_p, take_rows_p, zero_padding_p
-from tensorflow_lite_py.kernels._slotwise import (
-    COPIES,
-    ELEMENTWISE,
-    Op,
-    slot_operands,
-    width_of,
-)
+from .._jaxprs import avals_of, in_aval, out_aval
+from ._merge import sum_rows_p, terms_of
+from ._plan import Buffer, Plan
+from ._rows import WRITES, add_rows_p, take_rows_p, zero_padding_p
+from ._slotwise import COPIES, ELEMENTWISE, Op, slot_operands, width_of
 
 _ROUNDINGS = {np.dtype(jnp.bfloat16): Op.ROUND_TO_BFLOAT16, np.dtype("f2"): Op.ROUND_TO_FLOAT16}
 _NEVER_ROUNDS = lax.select_n_p, lax.max_p, lax.min_p, lax.clamp_p, lax.neg_p, lax.abs_p, lax.sign_p
@@ -35,13 +31,13 @@ class _Instruction(NamedTuple):
 class Program:
     """One job. Its equations share one vector of ids, or it is a lone sum and has none."""
 
-    def __init__(self, plan: Plan, jaxpr: Any, inputs: dict[Any, jax.Array]) -> None:
-        self.results: dict[Any, Buffer] = {}
+    def __init__(self, plan: Plan, jaxpr: Jaxpr, inputs: dict[Atom, jax.Array]) -> None:
+        self.results: dict[Atom, Buffer] = {}
         self._plan, self._inputs = plan, inputs
         self._positions: dict[_Instruction, int] = {}  # so that none is there twice
-        self._values: dict[Any, int] = {}
-        self._buffers: dict[Any, Buffer] = {}
-        self._sums: list[Any] = []
+        self._values: dict[Atom, int] = {}
+        self._buffers: dict[Atom, Buffer] = {}
+        self._sums: list[object] = []
         self._ids: Buffer | None = None
         self._slots = self._height = 0
 
@@ -56,14 +52,14 @@ class Program:
         for var in jaxpr.outvars:  # stores come last, so that every load sees the old rows
             op = Op.STORE_TABLE if var in self.results else Op.STORE_SLOTS
             if var not in self.results:
-                self.results[var] = plan.result(var.aval)
-            self._add(op, width_of(var.aval), self._values[var], buffer=self.results[var])
+                self.results[var] = plan.result(avals_of([var])[0])
+            self._add(op, _width(var), self._values[var], buffer=self.results[var])
 
-    def encoded(self) -> tuple[Any, ...]:
+    def encoded(self) -> tuple[object, ...]:
         instructions = list(self._positions)
         registers = _allocate(instructions)
-        constants: list[Any] = []
-        body: list[Any] = []
+        constants: list[object] = []
+        body: list[object] = []
         for (op, width, buffer, immediate, operands), own in zip(
             instructions, registers, strict=True
         ):
@@ -73,9 +69,9 @@ class Program:
             )
         return self._ids, self._slots, self._height, max(registers) + 1, self._sums, constants, body
 
-    def _compile(self, eqn: Equation) -> int:
+    def _compile(self, eqn: JaxprEqn) -> int:
         """The instruction that holds the equation's rows: for a write, those to be stored."""
-        primitive, atoms, aval = eqn.primitive, eqn.invars, eqn.outvars[0].aval
+        primitive, atoms, aval = eqn.primitive, eqn.invars, out_aval(eqn)
         width = width_of(aval)
         if primitive is sum_rows_p:
             self._slots = eqn.params["count"]
@@ -87,7 +83,7 @@ class Program:
             self._use_ids(atoms[0], eqn.params["height"])
             return self._by_slot(atoms[1], width)
         if primitive in (take_rows_p, *WRITES):
-            self._use_ids(atoms[1], atoms[0].aval.shape[0])
+            self._use_ids(atoms[1], in_aval(eqn).shape[0])
             if primitive is take_rows_p:
                 return self._table_rows(atoms[0])
             rows = self._by_slot(atoms[2], width)
@@ -95,50 +91,50 @@ class Program:
                 return self._add(Op.ADD, width, self._table_rows(atoms[0]), rows)
             return rows
         if primitive is lax.reduce_sum_p:
-            wide = width_of(atoms[0].aval)
+            wide = _width(atoms[0])
             return self._rounded(self._add(Op.ROW_SUM, wide, self._by_slot(atoms[0], wide)), aval)
         operands = [
             (self._by_slot if by_slot else self._shared)(atom, width)
             for atom, by_slot in zip(atoms, slot_operands(eqn) or (), strict=True)
         ]
         if primitive in COPIES:
-            same = atoms[0].aval.dtype == aval.dtype
+            same = in_aval(eqn).dtype == aval.dtype
             return operands[0] if same else self._rounded(operands[0], aval)
         exponent = [eqn.params["y"]] if primitive is lax.integer_pow_p else []
         result = ELEMENTWISE[primitive](partial(self._do, width), *operands, *exponent)
         return result if primitive in _NEVER_ROUNDS else self._rounded(result, aval)
 
-    def _use_ids(self, ids: Any, height: int) -> None:
-        self._ids, self._slots, self._height = self._buffer(ids), ids.aval.shape[0], height
+    def _use_ids(self, ids: Atom, height: int) -> None:
+        self._ids, self._slots, self._height = self._buffer(ids), len(self._inputs[ids]), height
 
-    def _table_rows(self, table: Any) -> int:
+    def _table_rows(self, table: Atom) -> int:
         buffer = self._tables.get(table) or self._buffer(table)
-        return self._add(Op.LOAD_TABLE, width_of(table.aval), buffer=buffer)
+        return self._add(Op.LOAD_TABLE, _width(table), buffer=buffer)
 
-    def _by_slot(self, atom: Any, width: int) -> int:
-        own = width_of(atom.aval)
+    def _by_slot(self, atom: Atom, width: int) -> int:
+        own = _width(atom)
         if atom not in self._values:
             self._values[atom] = self._add(Op.LOAD_SLOTS, own, buffer=self._buffer(atom))
         rows = self._values[atom]
         return rows if own == width else self._add(Op.BROADCAST, width, rows)
 
-    def _shared(self, atom: Any, width: int) -> int:
-        if is_literal(atom):
-            return self._constant(np.asarray(atom.val, atom.aval.dtype), width)
+    def _shared(self, atom: Atom, width: int) -> int:
+        if isinstance(atom, Literal):
+            return self._constant(np.asarray(atom.val, avals_of([atom])[0].dtype), width)
         tile = self._plan.operand(self._inputs[atom].astype(jnp.float32))
         return self._add(Op.TILE, width, buffer=tile)
 
-    def _buffer(self, var: Any) -> Buffer:
+    def _buffer(self, var: Atom) -> Buffer:
         if var not in self._buffers:
             array = self._inputs[var]
             array = array.astype(jnp.float32) if array.dtype == bool else array
             self._buffers[var] = self._plan.operand(array)
         return self._buffers[var]
 
-    def _constant(self, value: Any, width: int) -> int:
+    def _constant(self, value: np.ndarray | float, width: int) -> int:
         return self._add(Op.CONSTANT, width, immediate=int(np.float32(value).view(np.uint32)))
 
-    def _rounded(self, rows: int, aval: Any) -> int:
+    def _rounded(self, rows: int, aval: ShapedArray) -> int:
         op = _ROUNDINGS.get(aval.dtype)
         return rows if op is None else self._add(op, width_of(aval), rows)
 
@@ -151,6 +147,10 @@ class Program:
     ) -> int:
         instruction = _Instruction(op, width, buffer, immediate, operands)
         return self._positions.setdefault(instruction, len(self._positions))
+
+
+def _width(atom: Atom) -> int:
+    return width_of(avals_of([atom])[0])
 
 
 def _is_constant(op: Op) -> bool:

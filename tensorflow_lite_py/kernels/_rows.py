@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import summing_dtype
-from tensorflow_lite_py.kernels._ids import in_range, per_row
-from tensorflow_lite_py.kernels._primitive import Kernel
-from tensorflow_lite_py.kernels._sharding import lookup_sharding, sharding_of
+from .._arrays import summing_dtype
+from ._ids import in_range, per_row
+from ._primitive import Kernel
+from ._sharding import lookup_sharding, sharding_of
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -37,7 +39,7 @@ def zero_padding(ids: jax.Array, rows: jax.Array, height: int) -> jax.Array:
     return zero_padding_p(ids, rows, height=height)[0]
 
 
-def is_narrow(dtype: Any) -> bool:
+def is_narrow(dtype: np.dtype) -> bool:
     return summing_dtype(dtype).itemsize > dtype.itemsize
 
 
@@ -45,7 +47,7 @@ def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     return _at(table, ids).get(**IN_BOUNDS, out_sharding=lookup_sharding(table, ids))
 
 
-def masked(ids: jax.Array, rows: jax.Array, height: int, fill: Any = 0) -> jax.Array:
+def masked(ids: jax.Array, rows: jax.Array, height: int, fill: ArrayLike = 0) -> jax.Array:
     return jnp.where(
         per_row(in_range(ids, height), rows), rows, jnp.asarray(fill).astype(rows.dtype)
     )

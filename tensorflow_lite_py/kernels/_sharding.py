@@ -4,16 +4,17 @@ With automatic axes XLA works the rest out. With explicit axes, each gather and 
 name its result's sharding.
 """
 
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from tensorflow_lite_py._arrays import vary_over
+from .._arrays import vary_over
 
 
-def explicit_sharding(aval: Any) -> NamedSharding | None:
+def explicit_sharding(aval: ShapedArray) -> NamedSharding | None:
     """The sharding in an array's type, if it is split over any explicit axis."""
     return aval.sharding if any(aval.sharding.spec) else None
 
@@ -37,7 +38,7 @@ def unsplit(x: jax.Array) -> jax.Array:
     return x if split is None else on_mesh(x, split.mesh)
 
 
-def on_mesh(x: jax.Array, mesh: Any) -> jax.Array:
+def on_mesh(x: jax.Array, mesh: AbstractMesh | Mesh) -> jax.Array:
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
@@ -49,7 +50,9 @@ def replicated(x: jax.Array) -> jax.Array:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
 
 
-def gather_across(ids: jax.Array, rows: jax.Array, axis_name: Any) -> tuple[jax.Array, jax.Array]:
+def gather_across(
+    ids: jax.Array, rows: jax.Array, axis_name: Hashable
+) -> tuple[jax.Array, jax.Array]:
     """Every replica's ids and rows, end to end, on every replica."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     by_shard_map = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)  # or by vmap

@@ -7,17 +7,16 @@ that all rows share.
 import enum
 import math
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import primitives
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from tensorflow_lite_py._jaxprs import Equation
-from tensorflow_lite_py.kernels._merge import sum_rows_p
-from tensorflow_lite_py.kernels._rows import WRITES, take_rows_p, zero_padding_p
+from .._jaxprs import avals_of
+from ._merge import sum_rows_p
+from ._rows import WRITES, take_rows_p, zero_padding_p
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 # A program skips padding slots, so only these can give its results: they need nothing from one.
@@ -35,7 +34,7 @@ Op = enum.IntEnum(
 )
 
 
-def _power(do: Any, x: Any, y: int) -> Any:
+def _power(do: Callable[..., int], x: int, y: int) -> int:
     if y <= 1:
         return do(Op.DIV, 1.0, _power(do, x, -y)) if y < 0 else x if y else do(Op.ABS, 1.0)
     half = _power(do, do(Op.MUL, x, x), y // 2)
@@ -43,7 +42,7 @@ def _power(do: Any, x: Any, y: int) -> Any:
 
 
 # `do(op, *operands)` adds an instruction, and takes floats as constants. Booleans are 0 and 1.
-ELEMENTWISE: dict[Any, Callable[..., Any]] = {
+ELEMENTWISE: dict[Primitive, Callable[..., int]] = {
     lax.add_p: lambda do, x, y: do(Op.ADD, x, y),
     primitives.add_jaxvals_p: lambda do, x, y: do(Op.ADD, x, y),
     lax.sub_p: lambda do, x, y: do(Op.SUB, x, y),
@@ -75,18 +74,18 @@ ELEMENTWISE: dict[Any, Callable[..., Any]] = {
 COPIES = lax.convert_element_type_p, lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p
 
 
-def width_of(aval: Any) -> int:
+def width_of(aval: ShapedArray) -> int:
     return math.prod(aval.shape[1:])
 
 
-def has_elements(aval: Any) -> bool:
+def has_elements(aval: ShapedArray) -> bool:
     return all(isinstance(size, int) and size > 0 for size in aval.shape)
 
 
-def slot_operands(eqn: Equation) -> list[bool] | None:
+def slot_operands(eqn: JaxprEqn) -> list[bool] | None:
     """Which operands the equation reads slot by slot, or None if a program cannot run it."""
-    primitive, avals = eqn.primitive, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    if not all(isinstance(aval, jax.core.ShapedArray) and has_elements(aval) for aval in avals):
+    primitive, avals = eqn.primitive, avals_of((*eqn.invars, *eqn.outvars))
+    if not all(isinstance(aval, ShapedArray) and has_elements(aval) for aval in avals):
         return None
     if primitive in (take_rows_p, *STARTS_PROGRAM):
         ids = avals.pop(0 if primitive in (zero_padding_p, sum_rows_p) else 1)

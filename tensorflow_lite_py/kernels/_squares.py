@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from tensorflow_lite_py.kernels._primitive import Kernel
+from ._primitive import Kernel
 
 Axes = tuple[int, ...] | None  # None: every axis of every array, down to one scalar
 

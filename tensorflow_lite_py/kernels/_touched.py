@@ -6,13 +6,11 @@ stay that of `jax.grad`. It says which rows are untouched by holding -0.0 there:
 changes nothing when it is added, and that passes through sums, clips and `jit` as a flag would not.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from tensorflow_lite_py.kernels._ids import per_row
-from tensorflow_lite_py.kernels._primitive import Kernel
+from ._ids import per_row
+from ._primitive import Kernel
 
 
 @jax.custom_jvp
@@ -24,7 +22,7 @@ def mark_untouched(gradient: jax.Array) -> jax.Array:
 mark_untouched.defjvp(lambda primals, tangents: (mark_untouched(*primals), tangents[0]))
 
 
-def _on_touched(x: jax.Array, gradient: jax.Array, *old: jax.Array, **_: Any) -> list[jax.Array]:
+def _on_touched(x: jax.Array, gradient: jax.Array, *old: jax.Array, **_: object) -> list[jax.Array]:
     zero = gradient == 0
     # Arithmetic makes a -0.0 by chance, but seldom without a +0.0 beside it.
     is_marked = ~(zero & (1 / gradient.real > 0)).any()  # the pass cannot follow `signbit`

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import varying_axes
-from tensorflow_lite_py.kernels._ids import in_range, per_row
-from tensorflow_lite_py.kernels._merge import Layout, slot_values
-from tensorflow_lite_py.kernels._primitive import Form
-from tensorflow_lite_py.kernels._rows import gather, is_narrow
-from tensorflow_lite_py.kernels._sharding import sharding_of
-from tensorflow_lite_py.kernels._squares import Axes, add_up
+from .._arrays import Arrays, varying_axes
+from ._ids import in_range, per_row
+from ._merge import Layout, slot_values
+from ._primitive import Form
+from ._rows import gather, is_narrow
+from ._sharding import sharding_of
+from ._squares import Axes, add_up
 
 _UNIQUE: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 _SLOTS_PER_BLOCK = 16
@@ -47,7 +47,7 @@ def _after(ids: jax.Array, read: jax.Array) -> jax.Array:
 def with_two_slots(form: Form) -> Form:
     """XLA turns a one-row gather or scatter into a slice, which it no longer keeps in place."""
 
-    def doubled(table: jax.Array, ids: jax.Array, *rows: jax.Array, **params: Any) -> Any:
+    def doubled(table: jax.Array, ids: jax.Array, *rows: jax.Array, **params: Any) -> Arrays:
         if ids.size != 1:
             return form(table, ids, *rows, **params)
         both = jnp.append(ids, jnp.int32(len(table)))
@@ -67,7 +67,7 @@ def set_as_bits(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.A
     return [lax.bitcast_convert_type(set_unique(table_bits, ids, row_bits)[0], table.dtype)]
 
 
-def add_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form) -> Any:
+def add_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form) -> Arrays:
     if is_narrow(table.dtype):
         return write(table, ids, (gather(table, ids) + rows).astype(table.dtype))
     return [_at_unique(table, ids).add(rows, **_UNIQUE, out_sharding=sharding_of(table))]
@@ -78,14 +78,14 @@ def _at_unique(table: jax.Array, ids: jax.Array) -> Any:
     return table.at[jnp.where(in_range(ids, len(table)), ids, ~lax.iota(ids.dtype, len(ids)))]
 
 
-def sum_dropping(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Any:
+def sum_dropping(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Arrays:
     """Padding is dropped, so it needs no mask."""
     values = slot_values(operands, layout)
     sums = jnp.zeros_like(values, shape=(count, *values.shape[1:]))
     return [sums.at[owners].add(values, mode="drop", wrap_negative_indices=False)]
 
 
-def sum_sorted(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Any:
+def sum_sorted(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Arrays:
     """Sums with no two threads adding to one row, so popular ids cost no more than rare ones."""
     owners, order = lax.sort((owners, lax.iota(jnp.int32, len(owners))), num_keys=1)
     totals = _sums_to_end_of_run(owners, gather(slot_values(operands, layout), order))

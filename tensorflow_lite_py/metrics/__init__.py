@@ -1,10 +1,5 @@
 """Precision and recall over sets of ids, as functional metric states."""
 
-from tensorflow_lite_py.metrics._grouped import (
-    GroupedPrecision,
-    GroupedRecall,
-    PrecisionAtK,
-    RecallAtK,
-)
+from ._grouped import GroupedPrecision, GroupedRecall, PrecisionAtK, RecallAtK
 
 __all__ = ["GroupedPrecision", "GroupedRecall", "PrecisionAtK", "RecallAtK"]

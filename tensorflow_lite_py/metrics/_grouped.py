@@ -1,60 +1,49 @@
-"""The metrics: one calling convention, two denominators, and ids or scores as input."""
+"""Precision and recall over sets, of given ids or of the best-scored ones."""
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import as_ids, broadcasts_to, check_not_negative, promoting
-from tensorflow_lite_py.metrics import _sets, _totals
-from tensorflow_lite_py.metrics._totals import Totals
+from .._arrays import as_ids, check_not_negative, promoting
+from . import _sets
+from ._metric import Metric
+from ._totals import Totals
 
 
-class _SetMetric:
-    """Hits over a count, both pooled over rows. A metric object holds only its settings."""
+class _SetMetric(Metric):
+    """The ids that are both predicted and targets, over the ids that `_counted` gives."""
 
-    _counts_targets: ClassVar[bool]
+    _KIND: ClassVar[str]
+    _counted: Callable[..., jax.Array]
 
     def __init__(self, name: str, default_weights: ArrayLike | None, label_id: int | None) -> None:
-        if default_weights is not None:
-            check_not_negative(default_weights, "default_weights")
+        super().__init__(name, default_weights)
         if label_id is not None:
             label_id = operator.index(label_id)
             check_not_negative(label_id, "label_id")
             as_ids(label_id, "label_id")
-        self.name, self.weights, self.label_id = name, default_weights, label_id
-
-    def init(self) -> Totals:
-        """The state in which nothing has been counted."""
-        return _totals.empty()
-
-    def compute(self, state: Totals) -> jax.Array:
-        """The metric's value, or 0 if nothing has been counted."""
-        return _totals.ratio(state)
-
-    def reset(self, state: Totals) -> Totals:
-        return jax.tree.map(jnp.zeros_like, state)
-
-    def merge(self, a: Totals, b: Totals) -> Totals:
-        """The state that has seen the batches of both."""
-        return _totals.add(a, b)
+        self.label_id = label_id
 
     def _add_batch(
-        self, state: Totals, predictions: jax.Array, targets: Any, weights: Any
+        self, state: Totals, predictions: jax.Array, targets: ArrayLike, weights: ArrayLike | None
     ) -> Totals:
-        rows = predictions.shape[:-1]
-        factors = [
-            _row_weights(given, name, rows)
-            for name, given in (("default_weights", self.weights), ("weights", weights))
-            if given is not None
-        ]
-        targets = _id_rows(targets, "targets", rows)
-        return _add_batch(state, predictions, targets, factors, self.label_id, self._counts_targets)
+        targets = _id_rows(targets, "targets", predictions.shape[:-1])
+        counts = _counts(predictions, targets, self._counted, self.label_id)
+        return self._add(state, counts, weights)
+
+
+class _Precision(_SetMetric):
+    _KIND, _counted = "precision", staticmethod(lambda predictions, targets: predictions)
+
+
+class _Recall(_SetMetric):
+    _KIND, _counted = "recall", staticmethod(lambda predictions, targets: targets)
 
 
 class _OverIds(_SetMetric):
@@ -65,7 +54,7 @@ class _OverIds(_SetMetric):
         targets: ArrayLike,
         weights: ArrayLike | None = None,
     ) -> Totals:
-        """Counts one more batch.
+        """The state after one more batch.
 
         Args:
             state: from `init` or an earlier `update`.
@@ -94,8 +83,9 @@ class _OverScores(_SetMetric):
     ) -> None:
         if (k := operator.index(k)) < 1:
             raise ValueError(f"k must be 1 or more, got {k}.")
-        kind = "recall" if self._counts_targets else "precision"
-        super().__init__(f"{kind}_at_{k}" if name is None else name, default_weights, label_id)
+        super().__init__(
+            f"{self._KIND}_at_{k}" if name is None else name, default_weights, label_id
+        )
         self.k = k
 
     def update(
@@ -107,7 +97,7 @@ class _OverScores(_SetMetric):
         *,
         exclude: ArrayLike | None = None,
     ) -> Totals:
-        """Counts one more batch, predicting the `k` best-scored ids of each row.
+        """The state after one more batch, which predicts the `k` best-scored ids of each row.
 
         Args:
             state: from `init` or an earlier `update`.
@@ -140,18 +130,19 @@ class _OverScores(_SetMetric):
         )
 
 
-class GroupedPrecision(_OverIds):
+class GroupedPrecision(_Precision, _OverIds):
     """`Σ weight · |predictions ∩ targets| / Σ weight · |predictions|`, summed over rows.
 
-    With `label_id`, only that id counts.
+    Args:
+        name: what a `StreamingMetric` calls it.
+        default_weights: a scalar or one for each row, applied to every batch.
+        label_id: if given, only this id counts.
 
     >>> metric = tfl.metrics.GroupedPrecision()
     >>> state = metric.update(metric.init(), [[1, 2], [3, 4]], [[2, -1], [3, 4]])
     >>> metric.compute(state).item()
     0.75
     """
-
-    _counts_targets = False
 
     def __init__(
         self,
@@ -163,14 +154,15 @@ class GroupedPrecision(_OverIds):
         super().__init__(name, default_weights, label_id)
 
 
-class GroupedRecall(_OverIds):
+class GroupedRecall(_Recall, _OverIds):
     """`Σ weight · |predictions ∩ targets| / Σ weight · |targets|`, summed over rows.
+
+    Args:
+        name, default_weights, label_id: as in `GroupedPrecision`.
 
     >>> tfl.metrics.GroupedRecall()([[1, 2]], [[2, 5, 6, 7]]).item()
     0.25
     """
-
-    _counts_targets = True
 
     def __init__(
         self,
@@ -182,24 +174,28 @@ class GroupedRecall(_OverIds):
         super().__init__(name, default_weights, label_id)
 
 
-class PrecisionAtK(_OverScores):
+class PrecisionAtK(_Precision, _OverScores):
     """`GroupedPrecision` of the `k` best-scored ids of each row.
+
+    Args:
+        k: how many ids each row predicts.
+        name, default_weights, label_id: as in `GroupedPrecision`.
 
     >>> tfl.metrics.PrecisionAtK(2)([[0.9, 0.1, 0.5, 0.7]], [[2]], exclude=[[0]]).item()
     0.5
     """
 
-    _counts_targets = False
 
-
-class RecallAtK(_OverScores):
+class RecallAtK(_Recall, _OverScores):
     """`GroupedRecall` of the `k` best-scored ids of each row.
+
+    Args:
+        k: how many ids each row predicts.
+        name, default_weights, label_id: as in `GroupedPrecision`.
 
     >>> tfl.metrics.RecallAtK(2)([[0.9, 0.1, 0.5, 0.7]], [[0, 1]]).item()
     0.5
     """
-
-    _counts_targets = True
 
 
 def _check_has_rows(array: jax.Array, name: str) -> jax.Array:
@@ -211,7 +207,7 @@ def _check_has_rows(array: jax.Array, name: str) -> jax.Array:
     return array
 
 
-def _id_rows(value: Any, name: str, rows: tuple[int, ...]) -> jax.Array:
+def _id_rows(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Array:
     ids = as_ids(value, name)
     if ids.shape == rows:
         return ids[..., None]
@@ -220,19 +216,6 @@ def _id_rows(value: Any, name: str, rows: tuple[int, ...]) -> jax.Array:
             f"{name} must have a row for each of predictions' rows, {rows}; got shape {ids.shape}."
         )
     return ids
-
-
-def _row_weights(value: Any, name: str, rows: tuple[int, ...]) -> jax.Array:
-    check_not_negative(value, name)
-    weights = jnp.asarray(value)
-    if weights.ndim == len(rows) + 1 and weights.shape[-1] == 1:
-        weights = weights[..., 0]
-    # Lower ranks would broadcast along the last row axis, which is rarely what was meant.
-    if weights.ndim not in (0, len(rows)) or not broadcasts_to(weights.shape, rows):
-        raise ValueError(
-            f"{name} must be a scalar or one for each row, shape {rows}; got {np.shape(value)}."
-        )
-    return weights
 
 
 def _flat(x: jax.Array) -> jax.Array:
@@ -246,29 +229,18 @@ def _top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
     return ids.reshape(*scores.shape[:-1], k)
 
 
-@partial(jax.jit, static_argnames=("label_id", "counts_targets"))
+@partial(jax.jit, static_argnames=("counted", "label_id"))
 @promoting()
-def _add_batch(
-    state: Totals,
+def _counts(
     predictions: jax.Array,
     targets: jax.Array,
-    weight_factors: list[jax.Array],
+    counted: Callable[[jax.Array, jax.Array], jax.Array],
     label_id: int | None,
-    counts_targets: bool,
-) -> Totals:
-    rows = predictions.shape[:-1]
-    predictions, targets = _flat(predictions), _flat(targets)
-    if label_id is None:
-        hits = _sets.count_shared(predictions, targets)
-        counted = _sets.count_distinct(targets if counts_targets else predictions)
-    else:
-        predicted, wanted = (predictions == label_id).any(1), (targets == label_id).any(1)
-        hits, counted = predicted & wanted, wanted if counts_targets else predicted
-    counts = jnp.stack([hits, counted]).astype(jnp.int32)
-    if not weight_factors:
-        return _totals.add(state, _totals.of_counts(counts.sum(1)))
-    dtype = jnp.result_type(float)
-    # A traced weight cannot raise, so a negative one spoils the value for all to see.
-    weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in weight_factors)
-    sums = (counts * jnp.broadcast_to(weights, rows).ravel()).sum(1)
-    return _totals.add(state, _totals.of_weighted(sums))
+) -> list[jax.Array]:
+    """For each row, the hits and the ids that they are out of."""
+    if label_id is not None:
+        predicted, wanted = (predictions == label_id).any(-1), (targets == label_id).any(-1)
+        return [predicted & wanted, counted(predicted, wanted)]
+    sets = _flat(predictions), _flat(targets)
+    counts = _sets.count_shared(*sets), _sets.count_distinct(counted(*sets))
+    return [x.reshape(predictions.shape[:-1]).astype(jnp.uint32) for x in counts]

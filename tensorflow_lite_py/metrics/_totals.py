@@ -5,32 +5,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tensorflow_lite_py._arrays import promoting
-
 _LIMBS, _LIMB_BITS = 4, 16
 _LIMB_MASK = 2**_LIMB_BITS - 1
 
 
 class Totals(NamedTuple):
-    """Two sums: the hits, and all that was counted. Users store this, so its layout is fixed."""
+    """A row for each running sum. Users store this, so its layout is fixed."""
 
-    limbs: jax.Array  # int32[2, 4]: unweighted counts in base 2**16, with room to add 2**14 states
-    weighted: jax.Array  # float32[2, 2]: weighted sums, each a leading part and its remainder
+    limbs: jax.Array  # int32[sums, 4]: counts in base 2**16, with room to add 2**14 states
+    weighted: jax.Array  # float32[sums, 2]: sums of floats, each a leading part and its remainder
 
 
-def empty() -> Totals:
-    return Totals(jnp.zeros((2, _LIMBS), jnp.int32), jnp.zeros((2, 2), jnp.float32))
+def empty(sums: int) -> Totals:
+    return Totals(jnp.zeros((sums, _LIMBS), jnp.int32), jnp.zeros((sums, 2), jnp.float32))
 
 
 def of_counts(counts: jax.Array) -> Totals:
     limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
-    return empty()._replace(limbs=_carried(limbs))
+    return empty(len(counts))._replace(limbs=_carried(limbs))
 
 
-def of_weighted(sums: jax.Array) -> Totals:
+def of_floats(sums: jax.Array) -> Totals:
     leading = sums.astype(jnp.float32)
     remainder = (sums - leading).astype(jnp.float32)  # zero, unless x64 is on
-    return empty()._replace(weighted=jnp.stack([leading, remainder], axis=1))
+    return empty(len(sums))._replace(weighted=jnp.stack([leading, remainder], axis=1))
 
 
 @jax.jit
@@ -40,14 +38,10 @@ def add(a: Totals, b: Totals) -> Totals:
     return Totals(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
 
 
-@jax.jit
-@promoting()
-def ratio(totals: Totals) -> jax.Array:
-    """Hits over all that was counted, or 0 if nothing was."""
+def values(totals: Totals) -> jax.Array:
     dtype = jnp.result_type(float)
     place_values = jnp.array([2.0 ** (_LIMB_BITS * place) for place in range(_LIMBS)], dtype)
-    hits, counted = (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)
-    return jnp.where(counted == 0, 0, hits / jnp.where(counted == 0, 1, counted))
+    return (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)
 
 
 def _carried(limbs: jax.Array) -> jax.Array:

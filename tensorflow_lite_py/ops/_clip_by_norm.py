@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py import _norms
-from tensorflow_lite_py._arrays import PyTree, broadcasts_to, check_not_negative, promoting
-from tensorflow_lite_py.ops._operand import Operand
+from .. import _norms
+from .._arrays import PyTree, broadcasts_to, check_not_negative, promoting
+from ._operand import Operand
 
 
 def clip_by_norm(x: Any, clip_norm: ArrayLike, axes: int | Sequence[int] | None = None) -> Any:
-    """`x · min(1, clip_norm / ‖x‖)`, with the norm taken over `axes` (by default, all).
+    """`x · min(1, clip_norm / ‖x‖)`.
 
-    `clip_norm` is a scalar, or one limit for each norm. Input under the limit comes back bit for
-    bit. A slice that holds an inf or NaN comes back all NaN.
+    Args:
+        x: an array or an `IndexedSlices` of floats.
+        clip_norm: a scalar, or one limit for each norm.
+        axes: those that each norm is taken over. By default, all.
+
+    Returns:
+        The same kind as `x`. A slice under its limit is unchanged; one with an inf or NaN is NaN.
 
     >>> tfl.clip_by_norm(jnp.array([[6.0, 8.0], [0.0, 1.0]]), 5.0, axes=1).tolist()
     [[3.0, 4.0], [0.0, 1.0]]
@@ -45,6 +50,13 @@ def clip_by_norm(x: Any, clip_norm: ArrayLike, axes: int | Sequence[int] | None 
 def clip_by_average_norm(x: Any, clip_norm: ArrayLike) -> Any:
     """Scales `x` down until `‖x‖ / x.size` is at most `clip_norm`. That is not the RMS.
 
+    Args:
+        x: an array or an `IndexedSlices` of floats.
+        clip_norm: a scalar.
+
+    Returns:
+        The same kind as `x`.
+
     >>> tfl.clip_by_average_norm(jnp.array([6.0, 8.0]), 2.5).tolist()
     [3.0, 4.0]
     """
@@ -54,7 +66,13 @@ def clip_by_average_norm(x: Any, clip_norm: ArrayLike) -> Any:
 
 
 def global_norm(tree: PyTree) -> jax.Array:
-    """The L2 norm of all the leaves together, in at least float32.
+    """The L2 norm of all the leaves together.
+
+    Args:
+        tree: a pytree of arrays and `IndexedSlices`.
+
+    Returns:
+        A scalar, in at least float32.
 
     >>> tfl.global_norm({"a": jnp.array([3.0]), "b": jnp.array([4.0]), "c": None}).item()
     5.0
@@ -65,11 +83,17 @@ def global_norm(tree: PyTree) -> jax.Array:
 def clip_by_global_norm(
     tree: PyTree, clip_norm: ArrayLike, use_norm: ArrayLike | None = None
 ) -> tuple[PyTree, jax.Array]:
-    """Scales every leaf by `min(1, clip_norm / norm)`. Returns the tree and the unclipped norm.
+    """Scales every leaf by `min(1, clip_norm / norm)`.
 
-    `use_norm` stands in for `global_norm(tree)` if you already have it. An inf or NaN anywhere
-    makes every output NaN. See Pascanu et al., "On the difficulty of training recurrent neural
-    networks" (2013).
+    See Pascanu et al., "On the difficulty of training recurrent neural networks" (2013).
+
+    Args:
+        tree: a pytree of arrays and `IndexedSlices`.
+        clip_norm: a scalar.
+        use_norm: stands in for `global_norm(tree)`, if you already have it.
+
+    Returns:
+        The clipped tree, and the unclipped norm. An inf or NaN anywhere makes every leaf NaN.
 
     >>> tree, norm = tfl.clip_by_global_norm([jnp.array([6.0]), jnp.array([8.0])], 5.0)
     >>> [leaf.tolist() for leaf in tree], norm.item()
@@ -82,7 +106,7 @@ def clip_by_global_norm(
     return jax.tree.unflatten(structure, map(Operand.rebuild, operands, clipped)), norm
 
 
-def _scalar_limit(value: Any, name: str, nan_ok: bool = False) -> Any:
+def _scalar_limit(value: ArrayLike, name: str, nan_ok: bool = False) -> ArrayLike:
     if np.ndim(value) != 0:
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}.")
     check_not_negative(value, name, nan_ok)

@@ -7,17 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import (
-    as_floats,
-    broadcasts_to,
-    concrete,
-    promoting,
-    vary_alike,
-    widen,
-)
-from tensorflow_lite_py.kernels import read_sums, zero_padding
-from tensorflow_lite_py.ops._operand import Operand
-from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, summands
+from .._arrays import as_floats, broadcasts_to, concrete, promoting, vary_alike, widen
+from ..kernels import read_sums, zero_padding
+from ..sparse._indexed_slices import is_batched, is_sparse, summands
+from ._operand import Operand
 
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -25,8 +18,12 @@ Triple = tuple[jax.Array, jax.Array, jax.Array]
 def clip_by_value(x: Any, clip_value_min: ArrayLike, clip_value_max: ArrayLike) -> Any:
     """`max(min(x, clip_value_max), clip_value_min)`, with `clip_by_value_gradient` as its VJP.
 
-    The bounds broadcast to `x`. For an `IndexedSlices` they must hold 0, the value of its
-    untouched rows.
+    Args:
+        x: an array, or an `IndexedSlices` if the bounds hold 0, the value of its untouched rows.
+        clip_value_min, clip_value_max: they broadcast to `x`.
+
+    Returns:
+        The same kind as `x`.
 
     >>> tfl.clip_by_value(jnp.array([-2.0, 0.5, 3.0]), -1, 1).tolist()
     [-1.0, 0.5, 1.0]
@@ -52,10 +49,14 @@ def clip_by_value(x: Any, clip_value_min: ArrayLike, clip_value_max: ArrayLike) 
 def clip_by_value_gradient(
     x: Any, clip_value_min: ArrayLike, clip_value_max: ArrayLike, output_gradient: Any
 ) -> tuple[Any, jax.Array, jax.Array]:
-    """The gradients of `clip_by_value` for `x` and the two bounds.
+    """Gives each element's gradient to the input that `clip_by_value` took; on a bound, to `x`.
 
-    Each element's gradient goes whole to the input that it was taken from; on a bound, that is
-    `x`. The gradient for `x` is sparse if `output_gradient` is.
+    Args:
+        x, clip_value_min, clip_value_max: as given to `clip_by_value`.
+        output_gradient: an array or an `IndexedSlices`, of the shape of `x`.
+
+    Returns:
+        The gradients for `x` and the two bounds. The first is sparse if `output_gradient` is.
 
     >>> gradients = tfl.clip_by_value_gradient(jnp.array([-2.0, 1.0, 3.0]), -1, 1, jnp.ones(3))
     >>> [gradient.tolist() for gradient in gradients]
@@ -76,7 +77,8 @@ def clip_by_value_gradient(
 
     ids, height = gradient.slices.indices, x.shape[0]
     if is_sparse(x):
-        rows = read_sums(*summands(x), ids, height).astype(x.dtype)
+        parts = summands(x)
+        rows = read_sums(parts.ids, parts.terms, ids, height).astype(x.dtype)
     else:
         rows = gradient.align(x)
     rows = jnp.broadcast_to(rows, gradient.values.shape)
@@ -85,14 +87,16 @@ def clip_by_value_gradient(
     return gradient.rebuild(to_rows), *to_whole(tuple(to_bounds))
 
 
-def check_order(low: Any, high: Any) -> None:
+def check_order(low: ArrayLike, high: ArrayLike) -> None:
     known_low, known_high = concrete(low), concrete(high)
     if known_low is not None and known_high is not None and np.any(known_low > known_high):
         raise ValueError(f"clip_value_min is above clip_value_max: {low} > {high}. Swap them.")
 
 
 @promoting()
-def _bounds(low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _bounds(
+    low: ArrayLike, high: ArrayLike, shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
     if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
         raise TypeError(f"x must hold real floats or integers, got {dtype}, which has no order.")
     bounds = (
@@ -103,7 +107,7 @@ def _bounds(low: Any, high: Any, shape: tuple[int, ...], dtype: Any) -> tuple[ja
     return bounds
 
 
-def _bound(value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _bound(value: ArrayLike, name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     if value is None:
         raise TypeError(f"{name} is None. For no bound, pass -jnp.inf or jnp.inf.")
     bound: Any = concrete(value)
@@ -122,7 +126,7 @@ def _bound(value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> jax.Arr
         return jnp.asarray(bound.astype(dtype))
 
 
-def _saturated(bound: Any, name: str, dtype: Any) -> jax.Array:
+def _saturated(bound: jax.Array | np.ndarray, name: str, dtype: np.dtype) -> jax.Array:
     limits = jnp.iinfo(dtype)
     if jnp.issubdtype(bound.dtype, jnp.integer):
         own = jnp.iinfo(bound.dtype)

@@ -6,23 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from tensorflow_lite_py._arrays import PyTree, as_floats
-from tensorflow_lite_py.kernels import take_rows
-from tensorflow_lite_py.sparse._indexed_slices import (
-    IndexedSlices,
-    is_batched,
-    is_sparse,
-    merged_wide,
-    with_values,
-)
+from .._arrays import PyTree, as_floats
+from ..kernels import take_rows
+from ..sparse._indexed_slices import IndexedSlices, is_batched, is_sparse, merged_wide, with_values
 
 
 class Operand(NamedTuple):
     """A dense array as it is, or the merged rows of an `IndexedSlices`."""
 
     values: jax.Array
-    dtype: Any
+    dtype: np.dtype
     slices: IndexedSlices | None = None
 
     @classmethod
@@ -41,7 +36,7 @@ class Operand(NamedTuple):
         return operand
 
     @classmethod
-    def of_tree(cls, tree: PyTree) -> tuple[list[Operand], Any]:
+    def of_tree(cls, tree: PyTree) -> tuple[list[Operand], jax.tree_util.PyTreeDef]:
         leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_sparse)
         name = jax.tree_util.keystr
         return [cls.of_floats(leaf, f"tree{name(path)}") for path, leaf in leaves], structure

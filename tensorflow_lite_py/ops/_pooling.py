@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import concrete
-from tensorflow_lite_py.ops import _pooling_kernels as kernels
-from tensorflow_lite_py.ops._pooling_boundaries import drawn_boundaries, seeded_boundaries
-from tensorflow_lite_py.ops._pooling_cells import Cuts, Grid
+from .._arrays import check_fits, concrete
+from . import _pooling_kernels as kernels
+from ._pooling_boundaries import drawn_boundaries, seeded_boundaries
+from ._pooling_cells import Cuts, Grid
 
 Kernel = Callable[[jax.Array, Grid], jax.Array]
 
@@ -84,8 +84,14 @@ def fractional_max_pool(
 ) -> FractionalPool:
     """Shrinks images by a ratio that need not be whole, taking maxima of randomly sized cells.
 
-    The arguments, the cells and the result are those of `fractional_avg_pool`. A cell's gradient
-    goes to its first maximum in row-major order, and NaN counts as the largest value.
+    A cell's gradient goes to its first maximum in row-major order. NaN counts as the largest.
+
+    Args:
+        x, pooling_ratio, key, pseudo_random, overlapping, deterministic, seed, seed2, data_format:
+            as in `fractional_avg_pool`, which has the same cells.
+
+    Returns:
+        The named tuple `(output, row_pooling_sequence, col_pooling_sequence)`.
 
     >>> x = jnp.arange(5).reshape(1, 1, 5, 1)
     >>> pooled = fractional_max_pool(x, (1, 1.5), deterministic=True, seed=1, seed2=2)
@@ -166,11 +172,7 @@ def _as_images(x: ArrayLike, data_format: str) -> jax.Array:
             f"x must have rank 4 ({data_format}), got shape {images.shape}. "
             "Give it a batch axis and a channel axis, of length 1 if need be."
         )
-    narrowed = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.dtype != images.dtype
-    if narrowed and (lost := np.asarray(x)[x != np.asarray(x, images.dtype)]).size:
-        raise ValueError(
-            f"x holds {lost[0]}, which does not fit {images.dtype}. Turn on jax_enable_x64."
-        )
+    check_fits(x, "x")
     return images
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tensorflow_lite_py._arrays import promoting, widen
-from tensorflow_lite_py.ops._pooling_cells import Grid, computed_once, take
+from .._arrays import promoting, widen
+from ._pooling_cells import Grid, computed_once, take
 
 Operands = tuple[jax.Array, Grid]
 

@@ -1,15 +1,10 @@
 """optax transforms that take row-sparse gradients."""
 
-from tensorflow_lite_py.optimizers._adagrad import SparseAdagradState, sparse_adagrad
-from tensorflow_lite_py.optimizers._apply_adagrad import sparse_apply_adagrad
-from tensorflow_lite_py.optimizers._clipping import (
-    clip_by_average_norm,
-    clip_by_global_norm,
-    clip_by_norm,
-    clip_by_value,
-)
-from tensorflow_lite_py.optimizers._lazy import lazy
-from tensorflow_lite_py.optimizers._sparse import sparse
+from ._adagrad import SparseAdagradState, sparse_adagrad
+from ._apply_adagrad import sparse_apply_adagrad
+from ._clipping import clip_by_average_norm, clip_by_global_norm, clip_by_norm, clip_by_value
+from ._lazy import lazy
+from ._sparse import sparse
 
 __all__ = [
     "SparseAdagradState",

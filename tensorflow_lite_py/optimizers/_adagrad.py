@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import (
+from .._arrays import (
     PyTree,
     as_floats,
     check_not_negative,
@@ -18,16 +18,9 @@ from tensorflow_lite_py._arrays import (
     summing_dtype,
     widen,
 )
-from tensorflow_lite_py.kernels import fuse, per_row, set_rows, take_rows, zero_padding
-from tensorflow_lite_py.sparse._indexed_slices import (
-    Summands,
-    from_merged,
-    is_batched,
-    is_merged,
-    is_sparse,
-    merged_rows,
-    summands,
-)
+from ..kernels import fuse, per_row, set_rows, take_rows, zero_padding
+from ..sparse._indexed_slices import Gradient, from_summands, is_batched, is_sparse, summands
+from ..sparse._summands import Summands
 
 
 class SparseAdagradState(NamedTuple):
@@ -56,6 +49,9 @@ def sparse_adagrad(
         update_slots: if false, `acc` is read but never changed.
         rowwise: keep one accumulator for each row, fed the mean of the row's squares.
 
+    Returns:
+        A transform whose update for an `IndexedSlices` is one too.
+
     >>> table, tx = jnp.zeros(3), tfl.optimizers.sparse_adagrad(1.0, 9.0, eps=0.0)
     >>> gradient = tfl.IndexedSlices(jnp.array([1.0, 3.0]), jnp.array([2, 2]), (3,))
     >>> updates, state = tx.update(gradient, tx.init(table))
@@ -65,7 +61,7 @@ def sparse_adagrad(
     check_not_negative(initial_accumulator_value, "initial_accumulator_value")
     check_not_negative(eps, "eps")
 
-    def accumulator_shape(leaf: Any) -> tuple[int, ...]:
+    def accumulator_shape(leaf: Gradient) -> tuple[int, ...]:
         return tuple(leaf.shape[:1] if rowwise else leaf.shape)
 
     def init_accumulator(param: ArrayLike) -> jax.Array:
@@ -86,7 +82,7 @@ def sparse_adagrad(
         if np.ndim(rate) != 0:
             raise ValueError(f"learning_rate must be a scalar, got shape {np.shape(rate)}.")
 
-        def checked(path: Any, gradient: Any, accumulator: jax.Array) -> Any:
+        def checked(path: jax.tree_util.KeyPath, gradient: Any, accumulator: jax.Array) -> Any:
             if gradient is None:
                 return None
             if is_sparse(gradient) and is_batched(gradient):
@@ -100,51 +96,45 @@ def sparse_adagrad(
                 )
             return gradient
 
-        structure: Any
+        structure: jax.tree_util.PyTreeDef
         leaves, structure = jax.tree.flatten_with_path(
             updates, is_leaf=lambda leaf: leaf is None or is_sparse(leaf)
         )
         accumulators = structure.flatten_up_to(state.sum_of_squares)
         results = [checked(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
-        tables = {i: x for i, x in enumerate(results) if is_sparse(x)}
+        tables = {}
         for i, gradient in enumerate(results):
-            if not (gradient is None or i in tables):
+            if is_sparse(gradient):
+                tables[i] = accumulators[i], summands(gradient)
+            elif gradient is not None:
                 accumulators[i], results[i] = _step(
                     accumulators[i], gradient, rate, eps, update_slots
                 )
-        stepped = _step_tables(
-            [(accumulators[i], summands(x)) for i, x in tables.items()],
-            tuple(map(is_merged, tables.values())),
-            rate,
-            eps,
-            update_slots,
-        )
-        for (i, table), (accumulator, ids, rows) in zip(tables.items(), stepped, strict=True):
-            accumulators[i], results[i] = accumulator, from_merged(ids, rows, table.dense_shape)
+        for i, (accumulator, update) in _step_tables(tables, rate, eps, update_slots).items():
+            accumulators[i], results[i] = accumulator, from_summands(update)
         updates, accumulators = (jax.tree.unflatten(structure, x) for x in (results, accumulators))
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 
-@partial(jax.jit, static_argnames=("merged", "update_slots"))
+@partial(jax.jit, static_argnames="update_slots")
 def _step_tables(
-    tables: list[tuple[jax.Array, Summands]],
-    merged: tuple[bool, ...],
+    tables: dict[int, tuple[jax.Array, Summands]],
     rate: ArrayLike,
     eps: ArrayLike,
     update_slots: bool,
-) -> list[tuple[jax.Array, jax.Array, jax.Array]]:
-    """For each accumulator and gradient: the new accumulator, and the update's ids and rows."""
+) -> dict[int, tuple[jax.Array, Summands]]:
+    """For each accumulator and gradient, the new accumulator and the update."""
 
-    def step(table: tuple[jax.Array, Summands], merged: bool) -> tuple[jax.Array, ...]:
-        accumulator, gradient = table
-        ids, rows = merged_rows(gradient, len(accumulator), merged)
-        sums, rows = _step(take_rows(accumulator, ids), rows, rate, eps, update_slots)
+    def step(accumulator: jax.Array, gradient: Summands) -> tuple[jax.Array, Summands]:
+        ids = (merged := gradient.merge()).ids
+        sums, rows = _step(take_rows(accumulator, ids), merged.values, rate, eps, update_slots)
         rows = zero_padding(ids, rows.astype(gradient.terms[0].rows.dtype), len(accumulator))
-        return set_rows(accumulator, ids, sums) if update_slots else accumulator, ids, rows
+        accumulator = set_rows(accumulator, ids, sums) if update_slots else accumulator
+        return accumulator, merged.with_values(rows)
 
-    return fuse(lambda: list(map(step, tables, merged)))()
+    return fuse(lambda: {i: step(*table) for i, table in tables.items()})()
 
 
 @partial(jax.jit, static_argnames="update_slots")

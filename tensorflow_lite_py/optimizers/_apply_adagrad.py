@@ -9,15 +9,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import (
+from .._arrays import (
     as_floats,
     as_ids,
+    as_values,
     check_not_negative,
     promoting,
     squared_magnitude,
     summing_dtype,
 )
-from tensorflow_lite_py.kernels import (
+from ..kernels import (
     Term,
     add_rows,
     check_in_range,
@@ -46,8 +47,7 @@ def sparse_apply_adagrad(
     """For each `i` in order: `accum[indices[i]] += grad[i]²`, then
     `var[indices[i]] -= lr · grad[i] / (√accum[indices[i]] + epsilon)`.
 
-    Returns the new `(var, accum)`. On arrays it is pure, so always atomic; call it under a `jit`
-    that donates both to update them in place.
+    On arrays it is pure, so always atomic. A `jit` that donates both updates them in place.
 
     Args:
         var: `[rows, ...]`.
@@ -59,34 +59,28 @@ def sparse_apply_adagrad(
         use_locking: has no effect on arrays.
         epsilon: added outside the root, as in `ResourceSparseApplyAdagradV2`.
 
+    Returns:
+        The new `(var, accum)`, or the two Variables, updated.
+
     >>> var, accum = tfl.sparse_apply_adagrad(jnp.zeros(2), jnp.zeros(2), 1.0, [3.0, 4.0], [1, 1])
     >>> round(var[1].item(), 4), accum.tolist()
     (-1.8, [0.0, 25.0])
     """
-    return apply_to(var, accum, lr, grad, indices, update_slots, use_locking, epsilon)
+    del use_locking  # a donated buffer cannot be shared, so Variables are always locked
+    return apply_to(var, accum, bool(update_slots), *as_values((lr, grad, indices, epsilon)))
 
 
 @singledispatch
-def apply_to(
-    var: Any,
-    accum: Any,
-    lr: ArrayLike,
-    grad: ArrayLike,
-    indices: ArrayLike,
-    update_slots: bool,
-    use_locking: bool,
-    epsilon: ArrayLike | None,
-) -> tuple[Any, Any]:
-    """Updates arrays. Mutable kinds of `var` register their own version."""
+def apply_to(var: Any, accum: Any, update_slots: bool, *operands: ArrayLike) -> tuple[Any, Any]:
+    """Updates arrays. Eager mode registers the version for Variables."""
     var, accum = as_floats(var, "var"), as_floats(accum, "accum")
-    grad, ids = checked(var, accum, lr, grad, indices, epsilon)
-    return apply_rows(var, accum, lr, grad, ids, epsilon, update_slots)
+    return apply_rows(var, accum, *checked(var, accum, *operands), update_slots)
 
 
 def checked(
-    var: Any, accum: Any, lr: ArrayLike, grad: ArrayLike, indices: ArrayLike, epsilon: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Checks every argument, and returns the gradient and the ids as arrays."""
+    var: Any, accum: Any, lr: ArrayLike, grad: ArrayLike, indices: ArrayLike, epsilon: ArrayLike
+) -> tuple[ArrayLike, jax.Array, jax.Array, ArrayLike]:
+    """Checks all, and returns the last four, with the gradient and the ids as arrays."""
     for name, array in ("var", var), ("accum", accum):
         if not jnp.issubdtype(array.dtype, jnp.inexact):
             raise TypeError(f"{name} must hold floats, got {array.dtype}. Make it float32.")
@@ -105,7 +99,7 @@ def checked(
     if epsilon is not None:
         check_not_negative(epsilon, "epsilon")
     check_in_range(indices, "indices", var.shape[0])
-    return grad, ids
+    return lr, grad, ids, epsilon
 
 
 @partial(jax.jit, static_argnames="update_slots")

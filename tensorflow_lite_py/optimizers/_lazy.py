@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tensorflow_lite_py._arrays import PyTree, is_array
-from tensorflow_lite_py._jaxprs import NEEDS_VALUES, labelled
-from tensorflow_lite_py.autodiff._lazy_rules import INSIDE_LAZY
-from tensorflow_lite_py.kernels import mark_untouched, on_touched_p
-from tensorflow_lite_py.optimizers._sparse import as_transform, sparse
-from tensorflow_lite_py.optimizers._state_layout import held_gradients, row_layout
-from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse, restricted
+from .._arrays import PyTree, is_inexact
+from .._jaxprs import NEEDS_VALUES, labelled
+from ..autodiff.rules._lazy import INSIDE_LAZY
+from ..kernels import mark_untouched, on_touched_p
+from ..sparse._indexed_slices import Gradient, is_batched, is_sparse, restricted
+from ._sparse import as_transform, sparse
+from ._state_layout import held_gradients, row_layout
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -22,8 +22,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     Untouched rows and their state keep their bits, so `lazy(optax.adam(1e-3))` is lazy Adam: its
     moments decay only when their row is touched, which differs from dense Adam. Dense leaves get
-    plain `inner`, in the same call, so a global norm covers every leaf. The state is `inner`'s own.
+    plain `inner`, in the same call, so a global norm covers every leaf.
     Masks see a table's real shape, but a norm or a mean of it, as in LAMB, sees the touched rows.
+
+    Args:
+        inner: an optax transform whose state is laid out by rows.
+
+    Returns:
+        A transform with `inner`'s own state.
 
     >>> table, tx = jnp.ones(3), tfl.optimizers.lazy(optax.adamw(0.5, weight_decay=1.0))
     >>> gradient = tfl.IndexedSlices(jnp.array([2.0]), jnp.array([1]), (3,))
@@ -49,7 +55,10 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         except NEEDS_VALUES:  # `inner` branches on values, so it can only be run, on whole tables
             dense = jax.tree.map(_marked_dense, updates, is_leaf=is_sparse)
             results, state = marked(dense, state, params, **extra_args)
-            return jax.tree.map(restricted, results, updates), state
+            results = jax.tree.map(
+                lambda x, given: restricted(x, given) if is_sparse(given) else x, results, updates
+            )
+            return results, state
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
@@ -68,7 +77,7 @@ def _marked_update(
     Any of them may stand for an `IndexedSlices` that an enclosing `sparse` was given. So a reason
     not to be lazy is left in the mark, and raised only if the gradient turns out to be sparse.
     """
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     with_paths, structure = jax.tree.flatten_with_path(updates)
     gradients = [x for _, x in with_paths]
     with_rows = [i for i, x in enumerate(gradients) if _has_rows(x)]
@@ -84,7 +93,7 @@ def _marked_update(
     if refused := [refusals[i] for i in tables if i in refusals]:
         raise ValueError(refused[0])
 
-    def mark(x: Any, owner: int | None, *old: Any, entering: bool) -> Any:
+    def mark(x: jax.Array, owner: int | None, *old: jax.Array, entering: bool) -> jax.Array:
         if owner not in with_rows or jnp.shape(x)[:1] != gradients[owner].shape[:1]:
             return x
         path, refusal = with_paths[owner][0], refusals.get(owner)
@@ -112,10 +121,9 @@ def _marked_update(
     return mark_each(results, entering=False), jax.tree.unflatten(state_structure, new_slots)
 
 
-def _has_rows(gradient: Any) -> bool:
-    is_float = is_array(gradient) and jnp.issubdtype(gradient.dtype, jnp.inexact)
-    return is_float and gradient.ndim > 0 and gradient.size > 0
+def _has_rows(gradient: jax.Array) -> bool:
+    return is_inexact(gradient) and gradient.ndim > 0 and gradient.size > 0
 
 
-def _marked_dense(gradient: Any) -> Any:
+def _marked_dense(gradient: Gradient) -> Gradient:
     return mark_untouched(gradient.to_dense()) if is_sparse(gradient) else gradient

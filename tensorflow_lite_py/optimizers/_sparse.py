@@ -5,21 +5,27 @@ from typing import Any
 import jax
 import optax
 
-from tensorflow_lite_py._arrays import PyTree, is_array
-from tensorflow_lite_py._jaxprs import nested_equations, trace
-from tensorflow_lite_py.autodiff._interpreter import Goal
-from tensorflow_lite_py.autodiff._lazy_rules import LazyRules
-from tensorflow_lite_py.autodiff._rewrite import rewrite
-from tensorflow_lite_py.kernels import on_touched_p
-from tensorflow_lite_py.sparse._indexed_slices import is_batched, is_sparse
+from .._arrays import PyTree, is_array
+from .._jaxprs import nested_equations, trace
+from ..autodiff._interpreter import Goal
+from ..autodiff._rewrite import rewrite
+from ..autodiff.rules._lazy import LazyRules
+from ..kernels import on_touched_p
+from ..sparse._indexed_slices import is_batched, is_sparse
 
 
 def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`inner`, for gradients that may hold `IndexedSlices`. Results and state are `inner`'s own.
+    """`inner`, for gradients that may hold `IndexedSlices`.
 
     An update stays an `IndexedSlices`, and costs only its rows, wherever the arithmetic allows:
     scaling, schedules, clipping, SGD and Adagrad do. Momentum and weight decay move every row, so
     they give a dense update; see `lazy` for those.
+
+    Args:
+        inner: any optax transform.
+
+    Returns:
+        A transform with `inner`'s own results and state.
 
     >>> tx = tfl.optimizers.sparse(optax.chain(optax.clip(1.0), optax.sgd(0.5)))
     >>> gradient = tfl.IndexedSlices(jnp.array([0.75, 0.75]), jnp.array([2, 2]), (4,))
@@ -43,7 +49,9 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
         }
         may_be_sparse: list[bool] = []
 
-        def dense_update(updates: PyTree, state: PyTree, params: PyTree, extra_args: Any) -> Any:
+        def dense_update(
+            updates: PyTree, state: PyTree, params: PyTree, extra_args: PyTree
+        ) -> PyTree:
             updates, state = inner.update(updates, state, params, **extra_args)
             for path, leaf in jax.tree.leaves_with_path(updates):
                 if is_array(leaf):
@@ -53,7 +61,8 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
 
         if not (sparse_at or any(map(is_sparse, leaves))):
             return dense_update(*jax.tree.unflatten(structure, leaves))
-        traced = trace(dense_update, *jax.tree.unflatten(structure, map(_as_if_dense, leaves)))
+        as_dense = (jax.eval_shape(x.to_dense) if is_sparse(x) else x for x in leaves)
+        traced = trace(dense_update, *jax.tree.unflatten(structure, as_dense))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
         holds_lazy = any(eqn.primitive is on_touched_p for eqn in nested_equations(traced.jaxpr))
         lazy = LazyRules(sparse_at) if holds_lazy else None
@@ -62,15 +71,9 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
 
-def as_transform(inner: Any) -> optax.GradientTransformationExtraArgs:
+def as_transform(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
         raise TypeError(f"inner must be an optax transform, like optax.adam(1e-3); got {inner!r}.")
     if isinstance(inner, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(inner.init, inner.update)
     return optax.with_extra_args_support(inner)
-
-
-def _as_if_dense(leaf: Any) -> Any:
-    if not is_sparse(leaf):
-        return leaf
-    return jax.eval_shape(leaf.to_dense)

@@ -1,15 +1,15 @@
 """Finds which parameter each leaf of an optax state belongs to."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
+from jax.tree_util import KeyPath
 
-from tensorflow_lite_py._arrays import PyTree
+from .._arrays import PyTree
 
-Path = tuple[Any, ...]
 Init = Callable[[PyTree], PyTree]
 
 # States that hold gradients back for a later step, and the field that they are in.
@@ -40,7 +40,9 @@ def row_layout(init: Init, params: PyTree, tables: Collection[int], state: PyTre
     paths, leaves = zip(*with_paths, strict=True)
     growth = {table: rank + 1 for rank, table in enumerate(tables)}
 
-    def state_shapes(resize: Callable[[int, tuple[int, ...]], tuple[int, ...]]) -> dict[Path, Any]:
+    def state_shapes(
+        resize: Callable[[int, tuple[int, ...]], tuple[int, ...]],
+    ) -> dict[KeyPath, tuple[int, ...]]:
         imagined = [
             jax.ShapeDtypeStruct(resize(i, x.shape), x.dtype) if i in growth else x
             for i, x in enumerate(leaves)
@@ -81,10 +83,10 @@ def row_layout(init: Init, params: PyTree, tables: Collection[int], state: PyTre
     return layout
 
 
-def owned_by(init: Init, params: dict[str, Any], keys: Collection[str]) -> dict[Path, str]:
+def owned_by(init: Init, params: dict[str, PyTree], keys: Collection[str]) -> dict[KeyPath, str]:
     """The state that belongs to these parameters: what `init` does not make if they are absent."""
 
-    def state_paths(params: dict[str, Any]) -> set[Path]:
+    def state_paths(params: dict[str, PyTree]) -> set[KeyPath]:
         return {path for path, _ in jax.tree.leaves_with_path(jax.eval_shape(init, params))}
 
     try:
@@ -111,11 +113,11 @@ class _Absent:
         self.shape, self.ndim, self.size, self.dtype = x.shape, x.ndim, x.size, x.dtype
 
 
-def _holds(path: Path, part: Path) -> bool:
+def _holds(path: KeyPath, part: KeyPath) -> bool:
     return any(path[i : i + len(part)] == part for i in range(len(path) - len(part) + 1))
 
 
-def _name_of(state: PyTree, path: Path) -> str:
+def _name_of(state: PyTree, path: KeyPath) -> str:
     """Like `FactoredState.v_row['table']`: the path, from the innermost optax state on it."""
     name = "state"
     for key in path:

@@ -6,36 +6,28 @@ import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from tensorflow_lite_py._arrays import as_ids, is_array, promoting, widen
-from tensorflow_lite_py.kernels import (
+from .._arrays import PyTree, as_ids, is_array, promoting, vary_alike
+from ..kernels import (
     MAX_HEIGHT,
     Term,
     add_rows,
     check_in_range,
     fuse,
-    joined_values,
-    merge,
     ordered_after,
     take_rows,
     unsplit,
     usable,
     zero_padding,
 )
-from tensorflow_lite_py.sparse._sealed import REMEDY, is_sealed, seal, unseal
-
-
-class Summands(NamedTuple):
-    """An `IndexedSlices` as the kernels take it: usable ids, and values that need not be joined."""
-
-    ids: jax.Array
-    terms: tuple[Term, ...]
+from ._sealed import REMEDY, is_sealed, seal, unseal
+from ._summands import Summands
 
 
 class _NamesTheRemedy(type):
@@ -49,15 +41,19 @@ class _NamesTheRemedy(type):
 class IndexedSlices(metaclass=_NamesTheRemedy):
     """An array that is zero except in a few rows: `zeros(dense_shape).at[indices].add(values)`.
 
-    Duplicate indices add up, and the index `dense_shape[0]` marks a padding slot. Axes that `vmap`
-    or `scan` add in front of `values` and `indices` are batch axes.
+    Axes that `vmap` or `scan` add in front of `values` and `indices` are batch axes.
+
+    Args:
+        values: one row for each index.
+        indices: a vector of row ids. Duplicates add up, and `dense_shape[0]` marks a padding slot.
+        dense_shape: `[rows, ...]`.
 
     >>> s = tfl.IndexedSlices(jnp.array([3.0, 4.0]), jnp.array([1, 1]), (3,))
     >>> s.to_dense().tolist()
     [0.0, 7.0, 0.0]
     """
 
-    __slots__ = ("_dense_shape", "_known_merged", "_sealed", "_summands", "_values")
+    __slots__ = ("_dense_shape", "_sealed", "_summands", "_values")
     __array_ufunc__ = None  # so that `numpy_array + slices` reaches __radd__
 
     def __init__(self, values: ArrayLike, indices: ArrayLike, dense_shape: Sequence[int]) -> None:
@@ -79,7 +75,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             )
         check_in_range(indices, "indices", shape[0], padding_id=shape[0])
         self._values, self._sealed, self._dense_shape = rows, seal(ids, shape[0]), shape
-        self._known_merged = False
+        # How it was made, if that is known. It only saves work, so flattening may drop it.
         self._summands: Summands | None = None
         self._values = showing_overflow(self).values
 
@@ -108,14 +104,14 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         return self.values.dtype
 
     def to_dense(self) -> jax.Array:
-        return _to_dense(summands(self), self.shape, self._known_merged)
+        return _to_dense(summands(self), self.shape)
 
     def coalesce(self) -> IndexedSlices:
         """The same array with each index once, in the slot where it first stood.
 
         Shapes stay static: spare slots hold the index `dense_shape[0]` and zeros.
         """
-        if self._known_merged:
+        if _is_merged(self):
             return self
         merged = merged_wide(self)
         return with_values(merged, merged.values.astype(self.dtype))
@@ -130,14 +126,14 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         if isinstance(other, IndexedSlices):
             if other.shape != self.shape:
                 raise ValueError(f"Cannot add IndexedSlices of shapes {self.shape}, {other.shape}.")
-            return _concatenate(self, other)
+            return concatenate([self, other])
         if not _is_operand(other):
             return NotImplemented
         if isinstance(other, int) and other == 0:  # the start of Python's sum()
             return self
         if np.shape(other) != self.shape:
             return other + self.to_dense()
-        return _add_to_dense(other, summands(self), self._known_merged)
+        return _add_to_dense(other, summands(self))
 
     __radd__ = __add__
 
@@ -160,7 +156,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
     def __truediv__(self, scalar: ArrayLike) -> IndexedSlices:
         return _scaled(self, lambda rows: rows / _as_scalar(scalar))
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(f"An IndexedSlices does not become dense by itself: {REMEDY}.")
 
     def __repr__(self) -> str:
@@ -171,23 +167,21 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             f"dense_shape={self._dense_shape})"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (self.values, self.indices, self._dense_shape)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, tuple[int, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[PyTree, tuple[int, ...]]:
         key = jax.tree_util.GetAttrKey
         return ((key("values"), self._values), (key("indices"), self._sealed)), self._dense_shape
 
-    def tree_flatten(self) -> tuple[Any, tuple[int, ...]]:
+    def tree_flatten(self) -> tuple[PyTree, tuple[int, ...]]:
         return (self._values, self._sealed), self._dense_shape
 
     @classmethod
-    def tree_unflatten(cls, dense_shape: tuple[int, ...], leaves: Any) -> IndexedSlices:
+    def tree_unflatten(cls, dense_shape: tuple[int, ...], leaves: PyTree) -> IndexedSlices:
         slices = object.__new__(cls)
         slices._values, slices._sealed = leaves
-        slices._dense_shape = dense_shape
-        # Not part of the tree's structure, which `cond` and `scan` need to be stable.
-        slices._known_merged, slices._summands = False, None
+        slices._dense_shape, slices._summands = dense_shape, None
         if isinstance(slices._sealed, jax.Array) and not is_sealed(slices._sealed):
             raise TypeError(f"A function was mapped over an IndexedSlices' indices: {REMEDY}.")
         return slices
@@ -206,7 +200,10 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             )
 
 
-def is_sparse(leaf: Any) -> bool:
+Gradient = jax.Array | IndexedSlices
+
+
+def is_sparse(leaf: object) -> TypeGuard[IndexedSlices]:
     return isinstance(leaf, IndexedSlices)
 
 
@@ -221,9 +218,7 @@ def from_rows(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -
 
 def with_values(slices: IndexedSlices, values: jax.Array) -> IndexedSlices:
     result = IndexedSlices.tree_unflatten(slices.dense_shape, (values, slices._sealed))
-    result._known_merged = slices._known_merged
-    if slices._summands is not None:
-        result._summands = Summands(slices._summands.ids, (Term(values),))
+    result._summands = slices._summands and slices._summands.with_values(values)
     return result
 
 
@@ -232,128 +227,107 @@ def showing_overflow(slices: IndexedSlices) -> IndexedSlices:
 
     So a check of the leaves, as in `optax.apply_if_finite`, sees what a dense gradient shows.
     """
-    if slices._values.dtype != jnp.float16 or slices._known_merged:
+    if slices._values.dtype != jnp.float16 or _is_merged(slices):
         return slices
     sums = jax.lax.stop_gradient(slices.coalesce().values)
     return with_values(slices, jnp.where(jnp.isinf(sums), sums, slices.values))
 
 
-def mark_merged(slices: IndexedSlices) -> IndexedSlices:
-    """Records that ids are distinct and in range, so that later steps need not merge again."""
-    slices._known_merged = True
-    return slices
-
-
-def is_merged(slices: IndexedSlices) -> bool:
-    return slices._known_merged
-
-
-def from_summands(parts: Summands, dense_shape: tuple[int, ...]) -> IndexedSlices:
-    """While tracing, it remembers its parts, so the joined values are built only if one is read."""
-    values = joined_values(parts.terms)
-    slices = showing_overflow(from_rows(parts.ids, values, dense_shape))
-    if isinstance(values, jax.core.Tracer):
+def from_summands(parts: Summands) -> IndexedSlices:
+    """While tracing, it remembers the terms, so the joined values are built only if one is read."""
+    values = parts.values
+    slices = from_rows(parts.ids, values, parts.shape)
+    slices = slices if parts.merged else showing_overflow(slices)
+    if parts.merged or isinstance(values, jax.core.Tracer):
         slices._summands = parts
     return slices
 
 
 def summands(slices: IndexedSlices) -> Summands:
     """Any indices that are out of range have become padding."""
-    if slices._summands is not None:
-        return slices._summands
-    return Summands(usable(slices.indices, slices.dense_shape[0]), (Term(slices.values),))
+    shape = slices.dense_shape
+    return slices._summands or Summands(
+        usable(slices.indices, shape[0]), (Term(slices.values),), shape
+    )
 
 
 def after_reads(slices: IndexedSlices, reads: Sequence[jax.Array]) -> IndexedSlices:
     """The same array. A table that it is added to is not written before `reads` are computed."""
     if not reads:
         return slices
-    ids, terms = summands(slices)
-    result = from_summands(Summands(ordered_after(ids, reads), terms), slices.dense_shape)
-    result._known_merged = slices._known_merged
-    return result
-
-
-def merged_rows(parts: Summands, height: int, merged: bool) -> tuple[jax.Array, jax.Array]:
-    """Distinct ids, and their sums in at least float32."""
-    if merged:
-        return parts.ids, widen(joined_values(parts.terms))
-    return merge(*parts, height)
-
-
-def from_merged(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:
-    slices = mark_merged(from_rows(ids, values, dense_shape))
-    if isinstance(ids, jax.core.Tracer):
-        slices._summands = Summands(ids, (Term(values),))
-    return slices
+    parts = summands(slices)
+    return from_summands(dataclasses.replace(parts, ids=ordered_after(parts.ids, reads)))
 
 
 def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     """`coalesce()`, with the sums left in at least float32."""
-    if slices._known_merged:
-        return with_values(slices, widen(slices.values))
-    ids, sums = _merge(summands(slices), slices.dense_shape[0])
-    return from_merged(ids, sums, slices.dense_shape)
+    if _is_merged(slices):
+        return with_values(slices, summands(slices).merge().values)
+    return from_summands(_merge(summands(slices)))
 
 
-def restricted(dense: jax.Array, pattern: Any) -> Any:
-    """`dense` in the slots of `pattern`, if that is an `IndexedSlices`."""
-    if not is_sparse(pattern):
-        return dense
+@jax.jit
+def concatenate(addends: Sequence[IndexedSlices]) -> IndexedSlices:
+    """Their sum: all their slots, end to end."""
+    ids = jnp.concatenate(vary_alike(*(x.indices for x in addends)), axis=-1)
+    values = jnp.concatenate([x.values for x in addends], ids.ndim - 1)
+    return showing_overflow(from_rows(ids, values, addends[0].dense_shape))
+
+
+def restricted(dense: jax.Array, pattern: IndexedSlices) -> IndexedSlices:
+    """`dense`, in the slots of `pattern`."""
     ids = (merged := pattern.coalesce()).indices
     return with_values(merged, zero_padding(ids, take_rows(dense, ids), len(dense)))
 
 
+def _is_merged(slices: IndexedSlices) -> bool:
+    return slices._summands is not None and slices._summands.merged
+
+
 def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:
     result = showing_overflow(with_values(slices, scale(slices.values)))
-    if (parts := slices._summands) is not None and result.dtype == slices.dtype:
+    if (parts := slices._summands) and not parts.merged and result.dtype == slices.dtype:
         terms = tuple(dataclasses.replace(term, rows=scale(term.rows)) for term in parts.terms)
-        result._summands = parts._replace(terms=terms)
+        result._summands = dataclasses.replace(parts, terms=terms)
     return result
 
 
-def _over_batch(function: Callable[..., Any], ids: jax.Array) -> Callable[..., Any]:
+def _over_batch(function: Callable[..., PyTree], ids: jax.Array) -> Callable[..., PyTree]:
     for _ in ids.shape[:-1]:
         function = jax.vmap(function)
     return function
 
 
-@partial(jax.jit, static_argnames="height")
-def _merge(parts: Summands, height: int) -> tuple[jax.Array, jax.Array]:
-    return _over_batch(partial(merge, height=height), parts.ids)(*parts)
+@jax.jit
+def _merge(parts: Summands) -> Summands:
+    return _over_batch(Summands.merge, parts.ids)(parts)
 
 
-@partial(jax.jit, static_argnames=("shape", "merged"))
-def _to_dense(parts: Summands, shape: tuple[int, ...], merged: bool) -> jax.Array:
-    return _add_to_dense(jnp.zeros(shape, parts.terms[0].rows.dtype), parts, merged)
-
-
-@partial(jax.jit, static_argnames="merged")
-@promoting()
-def _add_to_dense(dense: jax.Array, parts: Summands, merged: bool) -> jax.Array:
-    def add(dense: jax.Array, parts: Summands) -> jax.Array:
-        return add_rows(dense, *merged_rows(parts, len(dense), merged))
-
-    dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
-    return fuse(_over_batch(add, parts.ids))(dense, parts)
+@partial(jax.jit, static_argnames="shape")
+def _to_dense(parts: Summands, shape: tuple[int, ...]) -> jax.Array:
+    return _add_to_dense(jnp.zeros(shape, parts.terms[0].rows.dtype), parts)
 
 
 @jax.jit
-def _concatenate(a: IndexedSlices, b: IndexedSlices) -> IndexedSlices:
-    ids = jnp.concatenate([a.indices, b.indices], axis=-1)
-    values = jnp.concatenate([a.values, b.values], ids.ndim - 1)
-    return showing_overflow(from_rows(ids, values, a.dense_shape))
+@promoting()
+def _add_to_dense(dense: jax.Array, parts: Summands) -> jax.Array:
+    def add(dense: jax.Array, parts: Summands) -> jax.Array:
+        merged = parts.merge()
+        return add_rows(dense, merged.ids, merged.values)
+
+    dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
+    return fuse(_over_batch(add, parts.ids))(dense, parts)
 
 
 def _unpickle(values: jax.Array, ids: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:
     return from_rows(ids, values, dense_shape)
 
 
-def _is_operand(value: Any) -> bool:
+def _is_operand(value: object) -> bool:
     return is_array(value) or isinstance(value, int | float | complex)
 
 
-def _as_scalar(value: Any) -> ArrayLike:
+def _as_scalar(value: ArrayLike) -> ArrayLike:
     if is_sparse(value) or np.ndim(value) != 0:
         raise TypeError(
             f"An IndexedSlices scales only by a scalar, got shape {np.shape(value)}: {REMEDY}."

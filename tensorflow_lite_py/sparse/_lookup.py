@@ -3,24 +3,25 @@
 import operator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, singledispatch
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from tensorflow_lite_py._arrays import (
+from .._arrays import (
     as_floats,
     as_ids,
+    as_values,
     check_not_negative,
     concrete,
     is_array,
     summing_dtype,
     widen,
 )
-from tensorflow_lite_py._norms import shrink_to_norm
-from tensorflow_lite_py.kernels import (
+from .._norms import shrink_to_norm
+from ..kernels import (
     MAX_HEIGHT,
     check_in_range,
     is_padding,
@@ -35,8 +36,11 @@ Combiner = Literal["sum", "mean", "sqrtn"]
 
 
 @singledispatch
-def borrowed(table: Any) -> AbstractContextManager[Any]:
-    """The table's array, for the length of a block. Mutable tables lend theirs without a copy."""
+def borrowed(table: Any) -> AbstractContextManager[ArrayLike]:
+    """The table's array, for the length of a block. A Variable gives its own, without a copy.
+
+    It is locked meanwhile. Two locks could deadlock, so read any other Variable beforehand.
+    """
     return nullcontext(table)
 
 
@@ -55,10 +59,13 @@ def embedding_lookup(
         padding_id: an id that reads zeros and gets no gradient. It may be out of range, like -1.
         max_norm: rows with a larger L2 norm are scaled down to it. The table is not changed.
 
+    Returns:
+        `[*ids.shape, ...]`.
+
     >>> tfl.embedding_lookup(jnp.array([[1.0], [2.0]]), [1, -1], padding_id=-1).tolist()
     [[2.0], [0.0]]
     """
-    ids, padding_id, max_norm = map(_read, (ids, padding_id, max_norm))
+    ids, padding_id, max_norm = as_values((ids, padding_id, max_norm))
     with borrowed(table) as table:
         table, ids, padding_id = _checked(table, ids, padding_id)
         if max_norm is not None:
@@ -94,12 +101,15 @@ def embedding_bag(
         segment_ids: `[n]`, the bag of each id, in any order.
         num_segments: the number of bags. Needed when `segment_ids` is traced.
 
+    Returns:
+        One row for each bag, in the table's dtype.
+
     >>> table = jnp.array([[1.0], [2.0], [6.0]])
     >>> tfl.embedding_bag(table, [[1, 2], [0, -1]], combiner="mean", padding_id=-1).tolist()
     [[4.0], [1.0]]
     """
-    ids, weights, padding_id, segment_ids, num_segments = map(
-        _read, (ids, weights, padding_id, segment_ids, num_segments)
+    ids, weights, padding_id, segment_ids, num_segments = as_values(
+        (ids, weights, padding_id, segment_ids, num_segments)
     )
     with borrowed(table) as table:
         table, ids, padding_id = _checked(table, ids, padding_id)
@@ -130,11 +140,6 @@ def embedding_bag(
         return sums.astype(table.dtype)
 
 
-def _read(argument: Any) -> Any:
-    """Reads any Variables before the table is locked: holding two locks could deadlock."""
-    return jax.tree.map(lambda leaf: leaf, argument)
-
-
 def _checked(
     table: ArrayLike, ids: ArrayLike, padding_id: int | None
 ) -> tuple[jax.Array, jax.Array, int | None]:
@@ -156,14 +161,14 @@ def _checked(
     return table, checked_ids, padding_id
 
 
-def _may_be_shard(item: Any) -> bool:
+def _may_be_shard(item: object) -> bool:
     """A plain vector is taken for a row."""
     return getattr(item, "ndim", 0) > (1 if is_array(item) else 0)
 
 
 def _checked_segments(
     segment_ids: ArrayLike, num_segments: int | None, ids: jax.Array
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, int]:
     segments = as_ids(segment_ids, "segment_ids")
     if ids.ndim != 1 or segments.shape != ids.shape:
         raise ValueError(
@@ -175,7 +180,7 @@ def _checked_segments(
             raise ValueError("segment_ids is traced, so pass num_segments: shapes must be static.")
         num_segments = int(host.max()) + 1 if host.size else 0
     if jax.export.is_symbolic_dim(num_segments):
-        return segments, num_segments
+        return segments, cast(int, num_segments)
     check_not_negative(num_segments, "num_segments")
     check_in_range(segment_ids, "segment_ids", num_segments)
     return segments, operator.index(num_segments)
@@ -195,7 +200,9 @@ def _shrink(rows: jax.Array, max_norm: ArrayLike, id_axes: int) -> jax.Array:
 
 
 @partial(jax.jit, static_argnames=("padding_id", "dtype"))
-def _shares(ids: jax.Array, weights: Any, padding_id: int | None, dtype: Any) -> jax.Array:
+def _shares(
+    ids: jax.Array, weights: jax.Array | None, padding_id: int | None, dtype: np.dtype
+) -> jax.Array:
     shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
     return shares if padding_id is None else jnp.where(is_padding(ids, padding_id), 0, shares)
 

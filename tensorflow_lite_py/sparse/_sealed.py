@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
-from tensorflow_lite_py.kernels import saturate_ids
+from ..kernels import saturate_ids
 
 REMEDY = "wrap stock optax transforms in tfl.optimizers.sparse(...), or call .to_dense()"
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise TypeError(f"These are the indices of an IndexedSlices, not random keys: {REMEDY}.")
 
 
@@ -45,5 +45,5 @@ def unseal(sealed: jax.Array, height: int) -> jax.Array:
     return jax.random.key_data(sealed)[..., 0].astype(jnp.int32) ^ height
 
 
-def is_sealed(leaf: Any) -> bool:
+def is_sealed(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

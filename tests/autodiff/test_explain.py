@@ -130,3 +130,40 @@ def test_the_name_of_a_function_decides_nothing(name):
     step = lambda t, ids: 0.9 * t - jax.grad(lambda t: jax.jit(read)(t, ids).sum())(t)  # noqa: E731
     (table,) = tfl.explain(step, jnp.ones((1000, 4)), jnp.arange(3)).tables
     assert (table.rows_touched, table.sparse) == (3, False)
+
+
+def in_a_scan(params, batch):
+    def add(total, part):
+        return total + pairwise_loss(params, part), None
+
+    return jax.lax.scan(add, 0.0, batch.reshape(3, 8, -1).swapaxes(0, 1))[0]
+
+
+@pytest.mark.parametrize("loss", [in_a_scan, jax.checkpoint(pairwise_loss)])
+@pytest.mark.parametrize("height", [20_000, 10**6])
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_the_report_is_of_the_program_that_runs(loss, height, wrapped):
+    """Only `row_sparse` makes a small table's gradient whole."""
+    route = (
+        (ADAGRAD, loss)
+        if wrapped
+        else (tfl.optimizers.sparse_adagrad(0.1), loss, tfl.value_and_grad)
+    )
+    step, *arguments = setup(
+        *route, params=PARAMS | {"items": struct(height, 64), "users": struct(10**6, 64)}
+    )
+    items, users = tfl.explain(step, *arguments).tables
+    small = wrapped and height == 20_000
+    assert (items.rows_touched, items.sparse, items.small) == (8192, not small, small)
+    assert (users.rows_touched, users.sparse) == (4096, True)
+
+
+@pytest.mark.parametrize(
+    ("tx", "source"),
+    [
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)), "scale_by_adam"),
+        (optax.MultiSteps(ADAGRAD, 2), "MultiSteps"),
+    ],
+)
+def test_the_blame_is_on_the_op_that_needs_every_row(tx, source):
+    assert [source in table.source for table in tfl.explain(*setup(tx)).tables] == [True, True]

@@ -237,3 +237,5 @@ def test_a_backward_rule_that_ignores_its_cotangent_keeps_its_gradient():
     with tfl.GradientTape() as tape:
         loss = jax.jit(total)(v)
     assert tfl.grad(total)(v.value).tolist() == tape.gradient(loss, v).tolist() == [3, 6]
+    with pytest.raises(ValueError, match="not read only through row lookups"):
+        tfl.grad(total, sparse=True)(v.value)

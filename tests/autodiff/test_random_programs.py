@@ -1,4 +1,4 @@
-"""The wrapped and the plain version of random programs must agree."""
+"""The wrapped and the plain version of random programs agree, and the wrapped one is sparse."""
 
 import random
 
@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import tensorflow_lite_py as tfl
+from tests.support import assert_close, integers, temporaries
 
 HEIGHT, WIDTH = 64, 3
 MODES = ["clip", "fill", "promise_in_bounds"]
@@ -126,3 +127,50 @@ def test_wrapped_equals_plain_wherever_that_is_finite(seed):
             np.testing.assert_allclose(
                 np.asarray(actual)[finite], np.asarray(expected)[finite], 1e-4, 1e-5
             )
+
+
+# Each maps two row-sparse tables to another.
+KEEP_SPARSE = [
+    lambda a, b, i, m: a + b,
+    lambda a, b, i, m: a - b,
+    lambda a, b, i, m: a * (b + 1),
+    lambda a, b, i, m: -a * i[0] / 8192,
+    lambda a, b, i, m: a * jnp.arange(WIDTH),
+    lambda a, b, i, m: jnp.tanh(abs(a) ** 2),
+    lambda a, b, i, m: jnp.maximum(a, b),
+    lambda a, b, i, m: jnp.clip(a, -1, 1),
+    lambda a, b, i, m: jnp.where(i[0] > 20, a, b),
+    lambda a, b, i, m: a * lax.rsqrt(b * b + 0.1),
+    lambda a, b, i, m: a / (1 + jnp.linalg.norm(b) + b.max()),
+    lambda a, b, i, m: a + b.sum(1, keepdims=True),
+    lambda a, b, i, m: a.astype(jnp.float16).astype(jnp.float32),
+    lambda a, b, i, m: a.at[i].add(get(b, i[::-1], m), mode=m),
+    lambda a, b, i, m: lax.cond(i[0] > 20, lambda: a, lambda: gradient(b, i, m)),
+    lambda a, b, i, m: jax.checkpoint(jax.jit(jnp.multiply))(a, b),
+    summed_in_scan,
+]
+
+
+def random_step(rng):
+    def step(table, id_sets):
+        values = [gradient(table, ids, rng.choice(MODES)) for ids in id_sets]
+        for _ in range(5):
+            a, b, ids = values[-1], rng.choice(values), rng.choice(id_sets)
+            values.append(rng.choice(KEEP_SPARSE)(a, b, ids, rng.choice(MODES)))
+        return table - values[-1]
+
+    return step
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_step_of_sparse_ops_never_holds_a_table(seed):
+    table = integers(seed, 13, 2**16, WIDTH) / 4 - 1.5
+    arguments = table, list(integers(seed, 40, 2, 4))
+
+    def versions():
+        return random_step(random.Random(seed)), tfl.row_sparse(random_step(random.Random(seed)))
+
+    plain, wrapped = (temporaries(step, *arguments, donate=0) for step in versions())
+    assert wrapped < table.nbytes / 20 < table.nbytes <= plain
+    plain, wrapped = (jax.jit(step)(*arguments) for step in versions())
+    assert_close(wrapped, plain, 1e-3, 1e-5)

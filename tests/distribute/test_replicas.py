@@ -31,7 +31,7 @@ def strategy_of(count):
 
 
 def on_each_device(variable):
-    return [shard.data.tolist() for shard in variable._array.addressable_shards]
+    return [shard.data.tolist() for shard in variable._cell.array.addressable_shards]
 
 
 @pytest.mark.parametrize(("reduction", "reduced"), REDUCED)

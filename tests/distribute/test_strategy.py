@@ -247,3 +247,20 @@ def test_a_copy_keeps_its_devices_and_its_reduction(duplicate):
     strategy.run(lambda x: [v.assign_add(x[0]) for v in twins], jnp.array([2.0, 4.0]))
     assert [*twins, local, mirrored] == [7, 4, 1, 1]
     assert duplicate(table).value.sharding == table.value.sharding
+
+
+def test_a_sparse_transform_reads_its_learning_rate_from_a_variable():
+    strategy = strategy_of(2)
+    with strategy.scope():
+        table, rate = tfl.Variable(jnp.zeros(40)), tfl.Variable(2.0, trainable=False)
+    optimizer = tfl.Optimizer(tfl.optimizers.sparse_adagrad(lambda _: rate.value, 0.0, 0.0))
+
+    def step(ids):
+        with tfl.GradientTape() as tape:
+            loss = table[ids].sum()
+        optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+
+    strategy.run(step, jnp.array([0, 1]))
+    rate.assign(3.0)
+    strategy.run(step, jnp.array([2, 3]))
+    assert table[:5].tolist() == [-2, -2, -3, -3, 0]

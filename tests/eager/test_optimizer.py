@@ -146,3 +146,26 @@ def test_bad_input_changes_nothing():
     assert (a, optimizer.state[0].count) == (1, 0)
     with pytest.raises(TypeError, match="optax transform"):
         tfl.Optimizer(optax.adam)
+
+
+@pytest.mark.parametrize(
+    ("tx", "attempts"),
+    [
+        (tfl.optimizers.sparse_adagrad(0.1), ["whole"]),
+        (tfl.optimizers.lazy(optax.adam(0.1)), ["whole"]),
+        (optax.sgd(0.1), ["refused", "whole"]),  # it has to see the IndexedSlices to refuse it
+    ],
+)
+def test_a_compiled_step_traces_the_update_once(tx, attempts):
+    seen, printed = [], []
+
+    def update(*arguments):
+        seen.append("refused")
+        jax.debug.callback(lambda: printed.append(1))
+        result = tx.update(*arguments)
+        seen[-1] = "whole"
+        return result
+
+    trained(optax.GradientTransformation(tx.init, update), tfl.function)
+    jax.effects_barrier()
+    assert (seen, len(printed)) == (attempts, 3)

@@ -190,6 +190,7 @@ ARITHMETIC = {
 }
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_instruction_at_the_edges(every_form, dtype):
     assert ARITHMETIC.keys() == _slotwise.ELEMENTWISE.keys()
@@ -210,6 +211,7 @@ def _left_to_xla(function, *arrays):
     return {eqn.primitive for eqn in equations} & ARITHMETIC.keys()
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_all_16_bits_are_read_and_rounded_as_numpy_does(every_form, dtype):
     narrow = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype)).reshape(-1, 16)

@@ -59,6 +59,7 @@ def test_at_k_matches_a_stable_sort(seed, dtype):
         assert_close(values, with_python_sets(top, targets, np.ones(9)))
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -113,6 +114,7 @@ def test_counts_stay_exact_past_2_to_the_32_and_under_psum():
     assert_close(PRECISION.compute(summed), 1 / 3)
 
 
+@pytest.mark.rounding
 def test_weighted_sums_do_not_stall():
     state = PRECISION.update(PRECISION.init(), [[1]], [[2]], 2.0**25)
     hit = jnp.ones((1, 1), int)

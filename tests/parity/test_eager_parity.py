@@ -12,6 +12,8 @@ import tensorflow as tf
 
 import tensorflow_lite_py as tfl
 
+pytestmark = pytest.mark.rounding
+
 PAGE = Path(__file__).parents[2] / "docs" / "migration.md"
 X = np.array([[0.5, -1.0], [1.5, 0.25], [-2.0, 1.0]], np.float32)
 THEIRS = SimpleNamespace(

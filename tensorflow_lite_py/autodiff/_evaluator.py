@@ -1,0 +1,146 @@
+"""Turns forms into arrays: whole, or at chosen rows."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.source_info_util import user_context
+
+from .. import kernels
+from .._jaxprs import bind
+from ._forms import Deferred, Form, Part, Patch, Rows, Running, Slots, Value, zeros
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Rows to evaluate at. `owners` maps the slots of each id vector merged into them."""
+
+    slots: Slots
+    owners: dict[Slots, jax.Array]
+
+    @property
+    def ids(self) -> jax.Array:
+        return self.slots.ids
+
+    def covers(self, support: Iterable[Slots]) -> bool:
+        return all(slots is self.slots or slots in self.owners for slots in support)
+
+
+class Evaluator:
+    """Computes each thing once in a trace. A loop body or a branch gets a child, which sees its
+    parent's arrays but cannot leak its own tracers into it."""
+
+    def __init__(self) -> None:
+        self.wholes: ChainMap[Form, jax.Array] = ChainMap()
+        self._selections: ChainMap[frozenset[Slots], Selection] = ChainMap()
+        # The value is held beside its rows, so that no other can take its id.
+        self._rows: ChainMap[tuple[int, Selection], tuple[Value, jax.Array]] = ChainMap()
+
+    def child(self) -> Evaluator:
+        child = Evaluator()
+        vars(child).update({name: known.new_child() for name, known in vars(self).items()})
+        return child
+
+    def cheapest(self, value: Value) -> Value:
+        """Once an op with no known background has been run, its array serves better than it."""
+        if isinstance(value, Deferred) and not value.background.is_known:
+            return self.wholes.get(value, value)
+        return value
+
+    def select(self, support: Sequence[Slots], height: int) -> Selection:
+        """The distinct rows among `support`."""
+        if (key := frozenset(support)) not in self._selections:
+            self._selections[key] = _distinct(support, height)
+        return self._selections[key]
+
+    def rows(self, value: Value, selection: Selection) -> jax.Array:
+        """The value at the selected rows. Uniform values give their background for padding."""
+        value = self.cheapest(value)
+        if (key := (id(value), selection)) not in self._rows:
+            self._rows[key] = value, self._compute_rows(value, selection)
+        return self._rows[key][1]
+
+    def merged_part(self, value: Form) -> Part:
+        """A row-sparse value as one part with distinct ids, and zeros for padding."""
+        height = value.aval.shape[0]
+        selection = self.select(value.background.support, height)
+        rows = self.rows(value, selection)
+        if not isinstance(value, Rows):
+            rows = kernels.zero_padding(selection.ids, rows, height)
+        return Part.of(selection.slots, rows)
+
+    def whole(self, value: Value) -> jax.Array:
+        if not isinstance(value, Form):
+            return value
+        if value not in self.wholes:
+            self.wholes[value] = self._compute_whole(value)
+        return self.wholes[value]
+
+    def _compute_rows(self, value: Value, selection: Selection) -> jax.Array:
+        if isinstance(value, Rows):
+            return _sum_parts(value, selection).astype(value.aval.dtype)
+        # A patch will be written anyway, and a read of the old table would then force a copy.
+        is_read_back = isinstance(value, Patch) and not selection.covers(value.background.support)
+        if isinstance(value, Deferred) and not is_read_back:
+            operands = [
+                self.rows(operand, selection) if by_row else self.whole(operand)
+                for operand, by_row in zip(value.operands, value.by_row, strict=True)
+            ]
+            return value.on_rows(len(selection.ids), *operands)
+        return kernels.unsplit(kernels.take_rows(self.whole(value), selection.ids))
+
+    def _compute_whole(self, value: Form) -> jax.Array:
+        if isinstance(value, Running):
+            value.carry.wrong = True  # the loop is traced again, so this result is never used
+            return zeros(value.aval)
+        if isinstance(value, Rows):
+            return densify(value)
+        if isinstance(value, Patch):
+            return self._write(value)
+        # In profiles, the op that needs every row is charged for making its operands whole.
+        with user_context(None if value.background.is_known else value.eqn.source_info.traceback):
+            return bind(value.eqn, list(map(self.whole, value.operands)))[0]
+
+    def _write(self, patch: Patch) -> jax.Array:
+        source = patch.addend or patch
+        selection = self.select(source.background.support, patch.aval.shape[0])
+        rows, table = self.rows(source, selection), self.whole(patch.table)
+        if patch.addend is None:
+            return kernels.set_rows(table, selection.ids, rows)
+        subtracts = patch.eqn.primitive is lax.sub_p
+        return kernels.add_rows(table, selection.ids, -rows if subtracts else rows)
+
+
+def densify(rows: Rows) -> jax.Array:
+    if not rows.parts:
+        return zeros(rows.aval)
+    merged = rows.summands().merge()
+    return kernels.add_rows(zeros(rows.aval), merged.ids, merged.values)
+
+
+def _distinct(support: Sequence[Slots], height: int) -> Selection:
+    if len(support) == 1 and support[0].merged:
+        return Selection(support[0], {})
+    ids = lax.concatenate([slots.ids for slots in support] or [jnp.zeros(0, jnp.int32)], 0)
+    groups, owners, start = kernels.group_ids(ids, height), {}, 0
+    for slots in support:
+        owners[slots] = groups.owners[start : (start := start + len(slots.ids))]
+    return Selection(Slots(groups.ids, merged=True), owners)
+
+
+def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
+    height, slots = value.aval.shape[0], len(selection.ids)
+    if not value.parts:
+        return zeros(value.aval, slots)
+    if all(part.slots is selection.slots for part in value.parts):
+        return sum((part.values for part in value.parts[1:]), value.parts[0].values)
+    joined = value.summands()
+    if all(part.slots in selection.owners for part in value.parts):
+        owners = lax.concatenate([selection.owners[part.slots] for part in value.parts], 0)
+        return kernels.sum_rows(owners, jax.tree.map(kernels.replicated, joined.terms), slots)
+    return kernels.read_sums(joined.ids, joined.terms, selection.ids, height)

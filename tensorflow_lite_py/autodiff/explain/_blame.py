@@ -1,0 +1,88 @@
+"""Finds the user's source line behind an equation, and what to do about it."""
+
+import linecache
+import os
+import re
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from jax import lax
+from jax.extend.core import Primitive, primitives
+
+from ..._jaxprs import Site, has_label
+from ..rules._lazy import INSIDE_LAZY
+
+StackFrame = Any  # of jaxlib's tracebacks, which does not export the class
+
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+_LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+_LAZY = "take gradients with tfl.grad, and wrap the optimizer in tfl.optimizers.lazy"
+_NOT_LAZY_YET = "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
+
+
+def blame(site: Site) -> tuple[str, str]:
+    """Where the dense work comes from, and the remedy."""
+    if not site:
+        return (
+            "the step's result, which holds a whole gradient or update",
+            "apply it inside the step, or take it with tfl.grad to get an IndexedSlices.",
+        )
+    frames, primitive = _frames(site), site[-1].primitive
+    transform = _optax_transform(frames)
+    source = f"optax's {transform} ({primitive})" if transform else primitive.name
+    if frame := next(filter(_is_users, frames), None):
+        code = linecache.getline(frame.file_name, frame.line_num).strip()
+        source += f" at {frame.file_name}:{frame.line_num}" + (f": {code}" if code else "")
+    if transform and has_label(site, INSIDE_LAZY):
+        return source, _NOT_LAZY_YET
+    return source, _remedy(primitive, transform)
+
+
+def _remedy(primitive: Primitive, transform: str | None) -> str:
+    if transform and "decay" in transform:
+        return f"weight decay moves every row. Mask it off this table, or {_LAZY}."
+    if transform:
+        return f"this transform works on every row at every step. Use sgd or adagrad, or {_LAZY}."
+    if primitive in (lax.dot_general_p, lax.transpose_p):
+        return (
+            "a matrix product reads every row, as a tied output layer does. Score a sample of "
+            "looked-up rows instead, or untie the layer."
+        )
+    if primitive is lax.scan_p:
+        return "the loop's carry may only have rows added to it. Scale or use it after the loop."
+    return "this reads or changes every row. Apply it to the looked-up rows, not to the table."
+
+
+def _frames(site: Site) -> list[StackFrame]:
+    """Innermost first. A jitted function keeps the traceback of its first call, which may have
+    been elsewhere, so only the frames inside it count."""
+    frames: list[StackFrame] = []
+    for depth, eqn in enumerate(site):
+        own: list[StackFrame] = (
+            list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []
+        )
+        if depth and site[depth - 1].primitive is primitives.jit_p:
+            boundary = next(
+                (i for i, f in enumerate(own) if "trace_to_jaxpr" in f.function_name), None
+            )
+            own = own[:boundary]
+        frames = own + frames
+    return frames
+
+
+def _is_users(frame: StackFrame) -> bool:
+    name = frame.file_name
+    return not (_LIBRARIES.search(name) or name.startswith((_PACKAGE, _STANDARD_LIBRARY)))
+
+
+def _optax_transform(frames: list[StackFrame]) -> str | None:
+    for frame in frames:
+        if _is_users(frame):
+            break
+        factory, *inner = frame.function_name.split(".<locals>.")
+        if f"{os.sep}optax{os.sep}" in frame.file_name and inner and "update" in inner[0]:
+            return factory
+    return None

@@ -1,0 +1,63 @@
+"""Rules for ops that change a value's shape or its place, and keep its rows."""
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ..._arrays import vary_over
+from ..._jaxprs import in_aval, out_aval
+from ..._primitives import RELABELS
+from ...kernels import on_mesh
+from .._forms import Form, Part, Patch, Rows, Slots, Value, background_of, defer
+from .._interpreter import Interpreter, Results
+from ._backgrounds import without_base
+from ._registry import rule_for
+
+
+@rule_for(*RELABELS, lax.stop_gradient_p)
+def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
+    if len(operands) != 1 or not isinstance(x := operands[0], Form) or isinstance(x, Patch):
+        return None
+    aval = out_aval(eqn)
+    mesh, old_mesh = aval.sharding.mesh, x.aval.sharding.mesh
+    if not (old_mesh.empty or mesh.empty) and mesh != old_mesh:  # the axes change their types
+        if not isinstance(x, Rows):
+            return None
+        moved = ((on_mesh(part.slots.ids, mesh), on_mesh(part.values, mesh)) for part in x.parts)
+        return [Rows(aval, tuple(Part.of(Slots(ids), values) for ids, values in moved))]
+
+    def on_rows(count: int, rows: jax.Array) -> jax.Array:
+        if eqn.primitive is lax.stop_gradient_p:
+            return lax.stop_gradient(rows)
+        return vary_over(rows, aval.manual_axis_type.varying)
+
+    if isinstance(x, Rows):
+        return [Rows(aval, tuple(part.map(lambda r: on_rows(len(r), r)) for part in x.parts))]
+    return defer(eqn, [x], [bool(aval.shape)], on_rows, without_base(x.background))
+
+
+@rule_for(lax.broadcast_in_dim_p)
+def broadcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) -> Results:
+    aval, axes = out_aval(eqn), tuple(eqn.params["broadcast_dimensions"])
+    if sizes or not interpreter.is_table(aval) or 0 in axes[1:]:
+        return None
+    by_row = axes[:1] == (0,) and in_aval(eqn).shape[0] == aval.shape[0]
+
+    def on_rows(count: int, rows: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(rows, (count, *aval.shape[1:]), axes)
+
+    return defer(eqn, [x], [by_row], on_rows, without_base(background_of(x, by_row)))
+
+
+@rule_for(lax.reshape_p, lax.squeeze_p)
+def reshape(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) -> Results:
+    aval = out_aval(eqn)
+    permutes = eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None
+    keeps_rows = not (sizes or permutes) and in_aval(eqn).shape[:1] == aval.shape[:1]
+    if not (keeps_rows and interpreter.is_table(aval)):
+        return None
+
+    def on_rows(count: int, rows: jax.Array) -> jax.Array:
+        return rows.reshape(count, *aval.shape[1:])
+
+    return defer(eqn, [x], [True], on_rows, without_base(background_of(x)))

@@ -1,0 +1,112 @@
+"""Names the values of a state, and compares them with those that a checkpoint lists."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..._arrays import PyTree, is_array
+from .._names import joined, path_name
+from .._optimizer import Optimizer, keys_of
+from .._store import VariableStore
+from .._streaming_metric import StreamingMetric, state_of
+from ..variables._access import is_eager
+from ..variables._variable import Variable, is_variable
+
+Entries = dict[str, Any]  # Variables, arrays and numbers, by name
+
+
+class Saved(NamedTuple):
+    key: str  # among Orbax's arrays
+    shape: tuple[int, ...]
+    dtype: str
+    checksum: int | None
+
+    @classmethod
+    def of(cls, position: int, entry: dict[str, Any], version: int) -> "Saved":
+        checksum = int(entry["checksum"], 16) if version > 1 else None
+        return cls(str(position), tuple(entry["shape"]), entry["dtype"], checksum)
+
+
+def holds_variables(leaf: object) -> bool:
+    return isinstance(leaf, Variable | Optimizer | StreamingMetric | VariableStore)
+
+
+def entries_of(state: PyTree) -> Entries:
+    """Every Variable, array and number in `state`, by name."""
+    if not is_eager():
+        raise RuntimeError("Checkpoints hold real values: call this outside tfl.function and jit.")
+    found: list[tuple[str, Any]] = []
+    for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable):
+        name = path_name(path)
+        if isinstance(leaf, Optimizer):
+            found += [(joined(name, slot.name), slot) for slot in leaf.variables]
+        elif isinstance(leaf, StreamingMetric):
+            found += [(joined(name, key), variable) for key, variable in state_of(leaf).items()]
+        elif isinstance(leaf, VariableStore):
+            found += [(joined(name, key), variable) for key, variable in leaf.variables.items()]
+        elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float):
+            found.append((name, leaf))
+        else:
+            raise TypeError(
+                f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which a checkpoint "
+                "cannot hold. Pass its Variables or arrays, in a dict or another pytree."
+            )
+    if repeated := [name for name, count in Counter(n for n, _ in found).items() if count > 1]:
+        raise ValueError(f"state holds two values under each of the names {repeated}. Rename one.")
+    return dict(found)
+
+
+def trained_by(state: PyTree, entries: Entries) -> dict[str, str]:
+    """For each key of each optimizer's state, the entry that it belongs to."""
+    names = {id(value): name for name, value in entries.items()}
+    return {
+        joined(path_name(path), key): names[id(variable)]
+        for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable)
+        if isinstance(leaf, Optimizer)
+        for variable, key in keys_of(leaf).items()
+        if id(variable) in names
+    }
+
+
+def check_same_training(saved: dict[str, str], current: dict[str, str]) -> None:
+    """Unnamed Variables are keyed by their order, so another order would swap their state."""
+    for key in sorted(saved.keys() & current.keys()):
+        if saved[key] != current[key]:
+            raise ValueError(
+                f"The optimizer state {key!r} was saved for {saved[key]!r}, but now belongs to "
+                f"{current[key]!r}, so nothing was restored. Build the optimizer with its "
+                "Variables in the saved order."
+            )
+
+
+def description(leaf: Any) -> dict[str, Any]:
+    leaf = np.asarray(leaf) if isinstance(leaf, int | float) else leaf
+    return {"shape": list(leaf.shape), "dtype": str(leaf.dtype)}
+
+
+def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: bool) -> None:
+    problems = [f"{name!r} is not in the checkpoint" for name in entries if name not in saved]
+    for name, old in saved.items():
+        if name not in entries:
+            problems += [] if partial else [f"{name!r} is in the checkpoint, but not in state"]
+            continue
+        new = description(entries[name])
+        shape = tuple(new["shape"])
+        has_grown = partial and old.shape and shape[1:] == old.shape[1:] and shape > old.shape
+        if new["dtype"] != old.dtype or not (shape == old.shape or has_grown):
+            problems.append(
+                f"{name!r} was saved as {old.dtype}{list(old.shape)}, "
+                f"but is {new['dtype']}{new['shape']}"
+            )
+        elif has_grown and isinstance(entries[name], jax.ShapeDtypeStruct):
+            problems.append(f"{name!r} has grown, but has no values for its further rows")
+    if problems:
+        raise ValueError(
+            f"state does not match {path}, so nothing was restored:\n  "
+            + "\n  ".join(problems)
+            + "\nMake every Variable before restoring; for an Optimizer, call its build method. "
+            "partial=True allows fewer names and taller tables."
+        )

@@ -1,0 +1,1 @@
+"""The gradient tape: recording ops, and walking back through them."""

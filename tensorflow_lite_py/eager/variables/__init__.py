@@ -1,0 +1,1 @@
+"""Variables, and compiling the code that uses them."""

@@ -1,0 +1,86 @@
+"""What all metrics share: a state of running sums, and weights for the rows of a batch."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._arrays import broadcasts_to, check_not_negative, promoting
+from . import _totals
+from ._totals import Totals
+
+
+class Metric:
+    """Holds only settings. A subclass defines `update`, which hands `_add` each row's terms.
+
+    By default there are two sums, and the value is their ratio. `_SUMS` and `_value` change that.
+    """
+
+    _SUMS: ClassVar[int] = 2
+
+    def __init__(self, name: str, default_weights: ArrayLike | None = None) -> None:
+        if default_weights is not None:
+            check_not_negative(default_weights, "default_weights")
+        self.name, self.weights = name, default_weights
+
+    def init(self) -> Totals:
+        """The state in which nothing has been counted."""
+        return _totals.empty(self._SUMS)
+
+    def compute(self, state: Totals) -> jax.Array:
+        """The metric's value, or 0 if nothing has been counted."""
+        return _compute(self._value, state)
+
+    def reset(self, state: Totals) -> Totals:
+        """The empty state, placed as `state` is."""
+        return jax.tree.map(jnp.zeros_like, state)
+
+    def merge(self, a: Totals, b: Totals) -> Totals:
+        """The state that has seen the batches of both."""
+        return _totals.add(a, b)
+
+    @staticmethod
+    def _value(sums: jax.Array) -> jax.Array:
+        return jnp.where(sums[1] == 0, 0, sums[0] / jnp.where(sums[1] == 0, 1, sums[1]))
+
+    def _add(self, state: Totals, terms: Sequence[jax.Array], weights: ArrayLike | None) -> Totals:
+        """`terms` has, for each sum, a number for each row. Bool and unsigned ones add exactly."""
+        given = {"default_weights": self.weights, "weights": weights}
+        factors = [_row_weights(x, k, terms[0].shape) for k, x in given.items() if x is not None]
+        return _add(state, terms, factors)
+
+
+def _row_weights(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Array:
+    check_not_negative(value, name)
+    weights = jnp.asarray(value)
+    if weights.ndim == len(rows) + 1 and weights.shape[-1] == 1:
+        weights = weights[..., 0]
+    # Lower ranks would broadcast along the last row axis, which is rarely what was meant.
+    if weights.ndim not in (0, len(rows)) or not broadcasts_to(weights.shape, rows):
+        raise ValueError(
+            f"{name} must be a scalar or one for each row, shape {rows}; got {np.shape(value)}."
+        )
+    return weights
+
+
+@jax.jit
+@promoting()
+def _add(state: Totals, terms: Sequence[jax.Array], factors: list[jax.Array]) -> Totals:
+    stacked, dtype = jnp.stack([x.ravel() for x in terms]), jnp.result_type(float)
+    if not factors and stacked.dtype.kind in "bu":
+        return _totals.add(state, _totals.of_counts(stacked.astype(jnp.int32).sum(1)))
+    # A traced weight cannot raise, so a negative one spoils the value for all to see.
+    weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in factors)
+    sums = (stacked.astype(dtype) * jnp.broadcast_to(weights, terms[0].shape).ravel()).sum(1)
+    return _totals.add(state, _totals.of_floats(sums))
+
+
+@partial(jax.jit, static_argnums=0)
+@promoting()
+def _compute(value: Callable[[jax.Array], jax.Array], state: Totals) -> jax.Array:
+    return value(_totals.values(state))

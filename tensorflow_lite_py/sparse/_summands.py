@@ -1,0 +1,39 @@
+"""A row-sparse array as the kernels take it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import jax
+
+from .._arrays import widen
+from ..kernels import Term, joined_values, merge
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Summands:
+    """Ids in `[0, height]`, and their rows as terms, which need never be joined into one array.
+
+    Unlike an `IndexedSlices`, whose structure must not change in a `scan` or a `cond`, it keeps
+    `merged` in its type. So that fact crosses `jit` and `custom_jvp` with the arrays.
+    """
+
+    ids: jax.Array
+    terms: tuple[Term, ...]
+    shape: tuple[int, ...] = field(metadata={"static": True})
+    merged: bool = field(default=False, metadata={"static": True})  # no row is named twice
+
+    @property
+    def values(self) -> jax.Array:
+        return joined_values(self.terms)
+
+    def with_values(self, values: jax.Array) -> Summands:
+        return replace(self, terms=(Term(values),))
+
+    def merge(self) -> Summands:
+        """The same array with distinct ids, and their sums in at least float32."""
+        if self.merged:
+            return self.with_values(widen(self.values))
+        ids, sums = merge(self.ids, self.terms, self.shape[0])
+        return Summands(ids, (Term(sums),), self.shape, merged=True)

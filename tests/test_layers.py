@@ -1,0 +1,83 @@
+"""Imports point down the layers, with no circle, and only eager mode leans on JAX's insides."""
+
+import ast
+import graphlib
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+import tensorflow_lite_py as tfl
+
+ROOT = Path(tfl.__file__).parent
+# Lowest first. A module belongs to the longest name that it starts with.
+LAYERS = """
+    _arrays _splices _jaxprs _primitives _optional _moved
+    kernels _norms sparse ops metrics
+    autodiff autodiff.rules autodiff._rewrite autodiff._grad autodiff.explain autodiff._row_sparse
+    optimizers
+    eager._callers eager.variables eager.tape eager eager.checkpoints
+    distribute
+""".split()  # noqa: SIM905
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+    if path != ROOT / "__init__.py"
+}
+
+
+def imports_of(module):
+    """Full names. Those made inside functions, or for type checking, count too."""
+    package = ".".join(FILES[module].parent.relative_to(ROOT.parent).parts)
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{source}.{alias.name}" for alias in node.names)
+
+
+def own_imports(module):
+    names = (x.partition(".")[2] for x in imports_of(module) if x.startswith(tfl.__name__))
+    return {name if name in FILES else name.rpartition(".")[0] for name in names}
+
+
+def layer_of(module):
+    return LAYERS.index(max((x for x in LAYERS if f"{module}.".startswith(f"{x}.")), key=len))
+
+
+def test_imports_point_down_the_layers():
+    assert "kernels" in own_imports("sparse._lookup")
+    upward = [(m, x) for m in FILES for x in own_imports(m) if layer_of(x) > layer_of(m)]
+    assert upward == []
+
+
+def test_there_is_no_circle():
+    order = graphlib.TopologicalSorter({module: own_imports(module) for module in FILES})
+    assert set(order.static_order()) == set(FILES)
+
+
+def test_one_module_inspects_the_stack():
+    assert [m for m, path in FILES.items() if "_getframe" in path.read_text()] == ["eager._callers"]
+
+
+def test_nothing_imports_a_private_module_of_jax():
+    assert [(m, x) for m in FILES for x in imports_of(m) if x.startswith("jax._")] == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "fields"),
+    [
+        ("eager.variables._variable", {"_cell"}),
+        ("eager.variables._cell", {"_lock", "_shared", "_pins"}),
+        ("eager._store", set(vars(tfl.VariableStore()))),
+    ],
+)
+def test_only_their_own_modules_reach_into_variables_and_stores(owner, fields):
+    def reaches(path):
+        nodes = (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Attribute))
+        return {
+            x.attr for x in nodes if getattr(x.value, "id", None) not in ("self", "metric")
+        } & fields
+
+    assert [module for module, path in FILES.items() if reaches(path)] == [owner]
