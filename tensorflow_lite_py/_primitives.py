@@ -5,12 +5,12 @@ tests/autodiff/test_rules.py traces a program for each, so a rename in JAX fails
 
 from jax import lax
 from jax.extend.core import Primitive, primitives
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 
 def _unexported(name: str) -> Primitive:
-    """Found among JAX's derivative rules. If it is gone, a primitive that nothing matches."""
-    known = *ad.primitive_jvps, *ad.primitive_transposes
+    """Found in JAX's tables of rules. If it is gone, a primitive that nothing matches."""
+    known = *ad.primitive_jvps, *ad.primitive_transposes, *partial_eval.dce_rules
     return next((primitive for primitive in known if primitive.name == name), Primitive(name))
 
 
@@ -22,6 +22,7 @@ shard_map_p = _unexported("shard_map")
 
 ADDS = lax.add_p, primitives.add_jaxvals_p  # the second adds cotangents
 PSUMS = lax.psum_p, psum_invariant_p
+CALLS = {primitives.closed_call_p, _unexported("eval_jaxpr")}  # one and the same in JAX 0.12
 CUSTOM_CALLS = primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
 # These change where or how an array is held, but none of its elements.
 RELABELS = (

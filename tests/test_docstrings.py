@@ -39,3 +39,9 @@ def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
     assert set(signature.parameters) <= set(described.replace(",", " ").split())
     assert "Returns:" in text or str(signature.return_annotation) in ("None", "Iterator[None]")
     assert ">>>" in text
+
+
+def test_a_public_class_has_a_docstring_of_its_own():
+    modules = tfl, tfl.optimizers, tfl.metrics, tfl.distribute
+    members = (getattr(module, name) for module in modules for name in module.__all__)
+    assert [x for x in members if inspect.isclass(x) and not x.__doc__] == []

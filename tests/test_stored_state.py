@@ -88,3 +88,9 @@ def test_pickles_of_an_optimizer_and_a_function():
     stored["optimizer"].apply_gradients([(2.0, stored["variable"])])
     assert stored["variable"] == 10 - 1 - 3
     assert stored["function"](-2.0) == 2
+
+
+def test_pickles_that_name_the_packages_of_eager_mode():
+    variable, local, function, report = unpickled("objects_v2.pickle")
+    assert (variable.tolist(), local, function(-2.0)) == ([1, 2], 5, 2)
+    assert (local.trainable, report.tables[0].rows) == (False, 100)

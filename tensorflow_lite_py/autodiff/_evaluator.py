@@ -59,7 +59,7 @@ class Evaluator:
         return self._selections[key]
 
     def rows(self, value: Value, selection: Selection) -> jax.Array:
-        """The value at the selected rows. Uniform values give their background for padding."""
+        """The value at the selected rows. In a padding slot, a uniform one has an untouched row."""
         value = self.cheapest(value)
         if (key := (id(value), selection)) not in self._rows:
             self._rows[key] = value, self._compute_rows(value, selection)

@@ -24,7 +24,6 @@ from ..kernels import Term, explicit_sharding, joined_values
 from ..sparse._summands import Summands
 
 Fills = tuple[np.ndarray, ...]
-RowFunction = Callable[..., jax.Array]  # (how many rows, *operands) -> those rows of the result
 
 _MAX_DEPTH = 100  # deferred ops are evaluated recursively
 
@@ -38,6 +37,8 @@ class Slots:
 
 
 class Part(NamedTuple):
+    """The rows of one lookup's gradient."""
+
     slots: Slots
     terms: tuple[Term, ...]
 
@@ -68,7 +69,7 @@ class Background(NamedTuple):
 
     @property
     def is_zero(self) -> bool:
-        """Zero, unless it was multiplied by an inf or divided by a zero."""
+        """A NaN is allowed beside the zeros: it is what `0 * x` gives if `x` is not finite."""
         fills = self.fills or ()
         return any(f == 0 for f in fills) and all(f == 0 or f != f for f in fills)
 
@@ -79,6 +80,10 @@ class Rows:
 
     aval: ShapedArray
     parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Rows:
+        return cls(aval, (Part.of(Slots(ids), values),))
 
     @property
     def background(self) -> Background:
@@ -104,7 +109,7 @@ class Deferred:
     eqn: JaxprEqn
     operands: tuple[Value, ...]
     by_row: tuple[bool, ...]
-    on_rows: RowFunction
+    on_rows: Callable[..., jax.Array]
     background: Background
     depth: int
 
@@ -146,11 +151,19 @@ def defer(
     eqn: JaxprEqn,
     operands: Sequence[Value],
     by_row: Sequence[bool],
-    on_rows: RowFunction,
+    on_rows: Callable[..., jax.Array],
     background: Background,
     sum_of: tuple[Value, Form] | None = None,
 ) -> list[Value] | None:
-    """A rule's result for an op that can wait. `sum_of` is its dense and its row-sparse term."""
+    """A rule's result for an op that can wait until it is known which of its rows are needed.
+
+    Args:
+        eqn, operands: as the rule got them.
+        by_row: for each operand, whether `on_rows` gets only those rows of it, or all of it.
+        on_rows: runs the op. It is given the number of rows, and then the operands.
+        background: of the result. A wrong one gives wrong answers; `Background()` is always safe.
+        sum_of: the array and the row-sparse value, if the op adds or subtracts two such.
+    """
     depth = 1 + max((x.depth for x in operands if isinstance(x, Deferred)), default=0)
     if depth > _MAX_DEPTH:
         return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
 from ..kernels import explicit_sharding, sum_rows
 from ._evaluator import Evaluator, densify
-from ._forms import Deferred, Patch, Rows, Value, is_row_sparse
+from ._forms import Deferred, Form, Patch, Rows, Value, is_row_sparse
 
 Results = Sequence[Value] | None  # None declines
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
@@ -90,7 +91,7 @@ class Interpreter:
         self.all_whole([x for x in values if isinstance(x, Patch)])
         return list(map(self.evaluator.cheapest, values))
 
-    def can_be_rows(self, value: Value) -> bool:
+    def can_be_rows(self, value: Value) -> TypeGuard[Form]:
         if not (is_row_sparse(value) and self.is_table(value.aval) and is_inexact(value.aval)):
             return False
         is_computed = isinstance(value, Deferred) and value.background.support
@@ -98,7 +99,7 @@ class Interpreter:
 
     def as_rows(self, value: Value) -> Rows | None:
         """The value as a sum of rows, or None if it is not row-sparse."""
-        if not (is_row_sparse(value) and self.can_be_rows(value)):
+        if not self.can_be_rows(value):
             return None
         if isinstance(value, Rows):
             return value

@@ -1,4 +1,8 @@
-"""Tells how far into each gradient a backward pass can reach, even where the gradient is dense."""
+"""Tells where each gradient of a backward pass can be other than zero, even if it is dense.
+
+The tape gives None for an unconnected one. It and `grad` mark the untouched rows of one that only
+lookups reach, for `lazy`: see `kernels/_touched.py`.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -9,10 +13,10 @@ from jax.core import Atom
 from jax.extend.core import JaxprEqn, Literal, primitives
 
 from .._jaxprs import AnyJaxpr, bodies_of, walk
-from .._primitives import ADDS, PSUMS, pvary_p, reshard_p
+from .._primitives import ADDS, CALLS, PSUMS, pvary_p, reshard_p
 from ..kernels import spread_bags_p
 
-_CALLS = primitives.jit_p, primitives.closed_call_p, primitives.remat_p, lax.cond_p
+_CALLS = primitives.jit_p, *CALLS, primitives.remat_p, lax.cond_p
 _KEEP_ZEROS = {
     *(*ADDS, *PSUMS, lax.mul_p, lax.div_p, lax.neg_p, lax.reduce_sum_p, lax.select_n_p),
     *(lax.broadcast_in_dim_p, lax.pad_p, lax.reshape_p, lax.slice_p, lax.split_p, lax.squeeze_p),
@@ -24,7 +28,7 @@ _KEEP_ZEROS = {
 class Reach(enum.IntEnum):
     UNCONNECTED = 0  # the zeros that JAX gives an input on which the output does not depend
     ZERO = 1  # computed from such zeros alone
-    CONSTANT = 2  # it ignores the cotangent, but a custom rule may have made it up
+    CONSTANT = 2  # it ignores the cotangent, as a custom backward rule may, and need not be zero
     LOOKUPS = 3  # it is zero but for what was looked up
     COTANGENT = 4  # it is zero wherever the cotangent is
     EVERYWHERE = 5
@@ -50,6 +54,8 @@ def _after(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
         return [max(*reaches, Reach.ZERO) for reaches in results]
     if op in (lax.broadcast_in_dim_p, pvary_p):
         reach = operands[0]
+    elif op is lax.mul_p and furthest <= Reach.CONSTANT:
+        reach = max(min(operands), Reach.ZERO)
     elif op in _KEEP_ZEROS:
         reach = max(furthest, Reach.ZERO)
     elif furthest <= Reach.CONSTANT:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
 
 import jax
 from jax.core import ShapedArray
@@ -25,17 +24,9 @@ from ._forms import Part, Rows, Slots, Value
 from ._interpreter import Goal, Interpreter, Rule
 from .rules import GRADIENT_RULES, RULES
 from .rules._kernels import table_of
+from .rules._lazy import LazyRules
 
 _Operands = Sequence[jax.Array | Summands]
-
-
-class Extension(Protocol):
-    """Further rules, which may change what the program computes, and the tables they are for."""
-
-    heights: frozenset[int]
-
-    @property
-    def rules(self) -> Mapping[Primitive, Rule]: ...
 
 
 def rewrite(
@@ -43,7 +34,7 @@ def rewrite(
     arguments: Sequence[Gradient],
     goal: Goal,
     may_be_sparse: Sequence[bool] | None = None,
-    extension: Extension | None = None,
+    lazy: LazyRules | None = None,
 ) -> list[Gradient]:
     """Evaluates `jaxpr`. An output marked in `may_be_sparse` is an `IndexedSlices` if it can be."""
     inner, constants = opened(jaxpr)
@@ -53,8 +44,8 @@ def rewrite(
     equations = [eqn for eqn in nested_equations(jaxpr) if eqn.primitive in rules]
     heights = {table.shape[0] for table in map(table_of, equations) if table is not None}
     heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
-    if extension:
-        rules, heights = {**rules, **extension.rules}, heights | extension.heights
+    if lazy:
+        rules, heights = {**rules, **lazy.rules}, heights | lazy.heights
     if not heights:
         return jaxpr_as_fun(jaxpr)(*arguments)
     root = Interpreter(rules, frozenset(heights), goal)
@@ -71,14 +62,14 @@ def rewrite(
                 interpreter, interpreter.run(inner, values, None, constants), allowed
             )
 
-        # JAX checked the user's code as it traced it. Forms hold old tracers, but never use them.
+        # The user's code was checked as it was traced. The pass's caches outlive nested traces.
         with jax.check_tracer_leaks(False), promoting():
             return run()
 
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
     # rewritten program gets the derivative of the original one.
     def original(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
-        if extension:  # without it, the program computes something else
+        if lazy:  # the program as written is the dense optimizer, which has other results
             return _joined(evaluate(constants, operands, without=CUSTOM_CALLS))
         dense = [from_summands(x).to_dense() if isinstance(x, Summands) else x for x in operands]
         outputs = jax.core.eval_jaxpr(inner, constants, *dense)

@@ -17,8 +17,8 @@ def _apply_to_variables(
     if not isinstance(accum, Variable) or accum is var:
         raise TypeError("var is a Variable, so accum must be another Variable, of the same shape.")
     cells, operands = cells_of([var, accum]), checked(var, accum, *given)
-    with writing(cells, operands) as frame:
-        update_in_place(cells, frame, _apply, *operands, update_slots)
+    with writing(cells, operands):
+        update_in_place(cells, _apply, *operands, update_slots)
     return var, accum
 
 

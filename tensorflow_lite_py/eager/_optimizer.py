@@ -42,9 +42,7 @@ class Optimizer:
     """
 
     def __init__(self, tx: optax.GradientTransformation) -> None:
-        if not (hasattr(tx, "init") and hasattr(tx, "update")):
-            raise TypeError(f"tx must be an optax transform, like optax.adam(1e-3); got {tx!r}.")
-        self._tx = as_transform(tx)
+        self._tx = as_transform(tx, "tx")
         self._step: _Step | None = None
 
     @property
@@ -187,7 +185,8 @@ def _bare_or_sparse(step: Callable[..., PyTree], tx: optax.GradientTransformatio
     traced = trace(attempt)
     if traced.rebuild(traced.jaxpr.out_avals) is None:
         return step(sparse(tx))
-    # Read in that trace, a Variable such as a learning rate would count as differing by replica.
+    # Under `strategy.run`, a Variable that a nested trace reads is typed as differing by replica.
+    # A learning rate must not be, so a transform that reads one is run again, directly.
     return step(tx) if any(isinstance(x, StandIn) for x in traced.jaxpr.consts) else traced()
 
 

@@ -130,7 +130,7 @@ def key_for(store: VariableStore, name: str) -> jax.Array:
 
 @contextlib.contextmanager
 def all_or_nothing(store: VariableStore) -> Iterator[None]:
-    records: list[Any] = [store._variables, store._substitutes, store._members, store._regularizers]
+    records = [x for x in vars(store).values() if isinstance(x, dict | list)]
     sizes = list(map(len, records))
     try:
         yield

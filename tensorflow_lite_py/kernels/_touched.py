@@ -15,7 +15,7 @@ from ._primitive import Kernel
 
 @jax.custom_jvp
 def mark_untouched(gradient: jax.Array) -> jax.Array:
-    """The same numbers, with the rows that are all zero marked as untouched."""
+    """The same numbers, with each zero made -0.0. A row of those counts as untouched."""
     return jnp.where(gradient == 0, -jnp.zeros((), gradient.dtype), gradient)
 
 

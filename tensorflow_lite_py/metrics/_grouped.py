@@ -69,7 +69,7 @@ class _OverIds(_SetMetric):
         self, predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
     ) -> jax.Array:
         """The value for one batch."""
-        return self.compute(self.update(self.init(), predictions, targets, weights))
+        return super().__call__(predictions, targets, weights)
 
 
 class _OverScores(_SetMetric):
@@ -125,9 +125,7 @@ class _OverScores(_SetMetric):
         exclude: ArrayLike | None = None,
     ) -> jax.Array:
         """The value for one batch."""
-        return self.compute(
-            self.update(self.init(), predictions, targets, weights, exclude=exclude)
-        )
+        return super().__call__(predictions, targets, weights, exclude=exclude)
 
 
 class GroupedPrecision(_Precision, _OverIds):
@@ -243,4 +241,4 @@ def _counts(
         return [predicted & wanted, counted(predicted, wanted)]
     sets = _flat(predictions), _flat(targets)
     counts = _sets.count_shared(*sets), _sets.count_distinct(counted(*sets))
-    return [x.reshape(predictions.shape[:-1]).astype(jnp.uint32) for x in counts]
+    return [x.reshape(predictions.shape[:-1]) for x in counts]

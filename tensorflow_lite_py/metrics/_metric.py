@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import broadcasts_to, check_not_negative, promoting
+from .._arrays import broadcasts_to, check_not_negative, is_inexact, promoting
 from . import _totals
 from ._totals import Totals
 
@@ -22,11 +22,16 @@ class Metric:
     """
 
     _SUMS: ClassVar[int] = 2
+    update: Callable[..., Totals]
 
     def __init__(self, name: str, default_weights: ArrayLike | None = None) -> None:
         if default_weights is not None:
             check_not_negative(default_weights, "default_weights")
         self.name, self.weights = name, default_weights
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        """The value for one batch."""
+        return self.compute(self.update(self.init(), *args, **kwargs))
 
     def init(self) -> Totals:
         """The state in which nothing has been counted."""
@@ -49,7 +54,9 @@ class Metric:
         return jnp.where(sums[1] == 0, 0, sums[0] / jnp.where(sums[1] == 0, 1, sums[1]))
 
     def _add(self, state: Totals, terms: Sequence[jax.Array], weights: ArrayLike | None) -> Totals:
-        """`terms` has, for each sum, a number for each row. Bool and unsigned ones add exactly."""
+        """`terms` has, for each sum, a number for each row. Unweighted counts add up exactly."""
+        if len(terms) != self._SUMS:
+            raise ValueError(f"{self.name} has {self._SUMS} sums, but got {len(terms)} terms.")
         given = {"default_weights": self.weights, "weights": weights}
         factors = [_row_weights(x, k, terms[0].shape) for k, x in given.items() if x is not None]
         return _add(state, terms, factors)
@@ -71,13 +78,19 @@ def _row_weights(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Arra
 @jax.jit
 @promoting()
 def _add(state: Totals, terms: Sequence[jax.Array], factors: list[jax.Array]) -> Totals:
-    stacked, dtype = jnp.stack([x.ravel() for x in terms]), jnp.result_type(float)
-    if not factors and stacked.dtype.kind in "bu":
-        return _totals.add(state, _totals.of_counts(stacked.astype(jnp.int32).sum(1)))
-    # A traced weight cannot raise, so a negative one spoils the value for all to see.
-    weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in factors)
-    sums = (stacked.astype(dtype) * jnp.broadcast_to(weights, terms[0].shape).ravel()).sum(1)
-    return _totals.add(state, _totals.of_floats(sums))
+    dtype = jnp.result_type(float)
+    floats = jnp.stack([x.ravel().astype(dtype) for x in terms])
+    if factors:
+        # A traced weight cannot raise, so a negative one spoils the value for all to see.
+        weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in factors)
+        weights = jnp.broadcast_to(weights, terms[0].shape).ravel()
+        floats = jnp.where(weights == 0, 0, floats * weights)
+    sums, counts = floats.sum(1), jnp.zeros(len(terms), jnp.int32)
+    if not (factors or any(map(is_inexact, terms))):
+        exact = (sums < 2**30) & (floats >= 0).all(1)
+        counts = jnp.where(exact, jnp.stack([x.astype(jnp.int32).sum() for x in terms]), 0)
+        sums = jnp.where(exact, 0, sums)
+    return _totals.add(state, _totals.of_sums(counts, sums))
 
 
 @partial(jax.jit, static_argnums=0)

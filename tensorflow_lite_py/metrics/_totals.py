@@ -20,15 +20,12 @@ def empty(sums: int) -> Totals:
     return Totals(jnp.zeros((sums, _LIMBS), jnp.int32), jnp.zeros((sums, 2), jnp.float32))
 
 
-def of_counts(counts: jax.Array) -> Totals:
+def of_sums(counts: jax.Array, floats: jax.Array) -> Totals:
+    """Each total is a count plus a float."""
     limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
-    return empty(len(counts))._replace(limbs=_carried(limbs))
-
-
-def of_floats(sums: jax.Array) -> Totals:
-    leading = sums.astype(jnp.float32)
-    remainder = (sums - leading).astype(jnp.float32)  # zero, unless x64 is on
-    return empty(len(sums))._replace(weighted=jnp.stack([leading, remainder], axis=1))
+    leading = floats.astype(jnp.float32)
+    remainder = _unless_infinite(leading, floats - leading)  # zero, unless x64 is on
+    return Totals(_carried(limbs), jnp.stack([leading, remainder.astype(jnp.float32)], axis=1))
 
 
 @jax.jit
@@ -54,4 +51,8 @@ def _two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Knuth's: the rounded sum, and exactly what the rounding lost."""
     total = a + b
     from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
+    return total, _unless_infinite(total, (a - (total - from_b)) + (b - from_b))
+
+
+def _unless_infinite(total: jax.Array, remainder: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isinf(total), 0, remainder)  # or the sum would turn to NaN

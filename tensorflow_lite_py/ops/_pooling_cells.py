@@ -21,18 +21,14 @@ _LONGEST_LOOP = 64
 _LARGEST_ONE_STAGE_AREA = 255  # positions in such a cell fit a byte
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["boundaries"],
-    meta_fields=["length", "overlapping"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cuts:
     """One axis, cut at `boundaries` whose gaps differ by at most one."""
 
     boundaries: jax.Array
-    length: int
-    overlapping: bool
+    length: int = dataclasses.field(metadata={"static": True})
+    overlapping: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def count(self) -> int:
@@ -65,7 +61,7 @@ class Cuts:
         return [(cell, None), (cell - opens_cell, opens_cell == 1)]
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["rows", "cols"], meta_fields=[])
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Grid:
     rows: Cuts

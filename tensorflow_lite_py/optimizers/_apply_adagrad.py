@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from .. import kernels
 from .._arrays import (
     as_floats,
     as_ids,
@@ -17,19 +18,6 @@ from .._arrays import (
     promoting,
     squared_magnitude,
     summing_dtype,
-)
-from ..kernels import (
-    Term,
-    add_rows,
-    check_in_range,
-    group_ids,
-    per_row,
-    saturate_ids,
-    set_rows,
-    sum_rows,
-    take_rows,
-    unsplit,
-    usable,
 )
 
 
@@ -98,7 +86,7 @@ def checked(
             raise ValueError(f"{name} must be a scalar, got shape {np.shape(scalar)}.")
     if epsilon is not None:
         check_not_negative(epsilon, "epsilon")
-    check_in_range(indices, "indices", var.shape[0])
+    kernels.check_in_range(indices, "indices", var.shape[0])
     return lr, grad, ids, epsilon
 
 
@@ -116,22 +104,25 @@ def apply_rows(
     height, slots = len(var), len(ids)
     if slots == 0:
         return var, accum
-    ids, grad = usable(saturate_ids(unsplit(ids), height), height, padded=False), unsplit(grad)
+    ids, grad = (
+        kernels.usable(kernels.saturate_ids(kernels.unsplit(ids), height), height, padded=False),
+        kernels.unsplit(grad),
+    )
     ids, order = lax.sort((ids, jnp.arange(slots)), num_keys=1)
     grad = grad[order].astype(summing_dtype(var.dtype, accum.dtype))
-    groups = group_ids(ids, height)
-    old_sums = take_rows(accum, ids).real.astype(grad.real.dtype)
+    groups = kernels.group_ids(ids, height)
+    old_sums = kernels.take_rows(accum, ids).real.astype(grad.real.dtype)
     roots = jnp.sqrt(old_sums)
     if update_slots:
         roots = jnp.hypot(roots, _running_norms(ids, abs(grad)))
-        added = sum_rows(groups.owners, [Term(squared_magnitude(grad))], slots)
+        added = kernels.sum_rows(groups.owners, [kernels.Term(squared_magnitude(grad))], slots)
         # At inf the row would never move again.
         new_sums = jnp.minimum(old_sums + added, jnp.finfo(accum.dtype).max.astype(added.dtype))
-        accum = set_rows(accum, groups.ids, new_sums)
+        accum = kernels.set_rows(accum, groups.ids, new_sums)
     divisors = roots if epsilon is None else roots + epsilon
     steps = jnp.where(divisors == 0, 0, grad / jnp.where(divisors == 0, 1, divisors))
-    steps = sum_rows(groups.owners, [Term(-steps * lr)], slots)
-    return add_rows(var, groups.ids, steps), accum
+    steps = kernels.sum_rows(groups.owners, [kernels.Term(-steps * lr)], slots)
+    return kernels.add_rows(var, groups.ids, steps), accum
 
 
 def _running_norms(sorted_ids: jax.Array, magnitudes: jax.Array) -> jax.Array:
@@ -145,7 +136,7 @@ def _running_norms(sorted_ids: jax.Array, magnitudes: jax.Array) -> jax.Array:
 
     def absorb(norms: jax.Array, distance: jax.Array) -> tuple[jax.Array, None]:
         earlier = jnp.maximum(slots - distance, 0)
-        same = per_row((slots >= distance) & (sorted_ids[earlier] == sorted_ids), norms)
+        same = kernels.per_row((slots >= distance) & (sorted_ids[earlier] == sorted_ids), norms)
         return lax.cond(
             same.any(),
             lambda: jnp.where(same, jnp.hypot(norms, norms[earlier]), norms),

@@ -71,9 +71,11 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
 
-def as_transform(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def as_transform(
+    inner: optax.GradientTransformation, name: str = "inner"
+) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise TypeError(f"inner must be an optax transform, like optax.adam(1e-3); got {inner!r}.")
+        raise TypeError(f"{name} must be an optax transform, like optax.adam(1e-3); got {inner!r}.")
     if isinstance(inner, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(inner.init, inner.update)
     return optax.with_extra_args_support(inner)

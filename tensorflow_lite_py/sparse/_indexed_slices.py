@@ -13,19 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from .. import kernels
 from .._arrays import PyTree, as_ids, is_array, promoting, vary_alike
-from ..kernels import (
-    MAX_HEIGHT,
-    Term,
-    add_rows,
-    check_in_range,
-    fuse,
-    ordered_after,
-    take_rows,
-    unsplit,
-    usable,
-    zero_padding,
-)
 from ._sealed import REMEDY, is_sealed, seal, unseal
 from ._summands import Summands
 
@@ -58,12 +47,15 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
 
     def __init__(self, values: ArrayLike, indices: ArrayLike, dense_shape: Sequence[int]) -> None:
         shape = tuple(operator.index(size) for size in dense_shape)
-        if not shape or min(shape) < 0 or not 0 < shape[0] <= MAX_HEIGHT:
+        if not shape or min(shape) < 0 or not 0 < shape[0] <= kernels.MAX_HEIGHT:
             raise ValueError(
-                f"dense_shape must start with a row count from 1 to {MAX_HEIGHT} "
+                f"dense_shape must start with a row count from 1 to {kernels.MAX_HEIGHT} "
                 f"and hold no negative size, got {shape}."
             )
-        ids, rows = unsplit(as_ids(indices, "indices")), unsplit(jnp.asarray(values))
+        ids, rows = (
+            kernels.unsplit(as_ids(indices, "indices")),
+            kernels.unsplit(jnp.asarray(values)),
+        )
         if ids.ndim != 1:
             raise ValueError(
                 f"indices must be a vector, got shape {ids.shape}. "
@@ -73,7 +65,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
             raise ValueError(
                 f"values must have one row for each index: shape {expected}, got {rows.shape}."
             )
-        check_in_range(indices, "indices", shape[0], padding_id=shape[0])
+        kernels.check_in_range(indices, "indices", shape[0], padding_id=shape[0])
         self._values, self._sealed, self._dense_shape = rows, seal(ids, shape[0]), shape
         # How it was made, if that is known. It only saves work, so flattening may drop it.
         self._summands: Summands | None = None
@@ -247,7 +239,7 @@ def summands(slices: IndexedSlices) -> Summands:
     """Any indices that are out of range have become padding."""
     shape = slices.dense_shape
     return slices._summands or Summands(
-        usable(slices.indices, shape[0]), (Term(slices.values),), shape
+        kernels.usable(slices.indices, shape[0]), (kernels.Term(slices.values),), shape
     )
 
 
@@ -256,7 +248,7 @@ def after_reads(slices: IndexedSlices, reads: Sequence[jax.Array]) -> IndexedSli
     if not reads:
         return slices
     parts = summands(slices)
-    return from_summands(dataclasses.replace(parts, ids=ordered_after(parts.ids, reads)))
+    return from_summands(dataclasses.replace(parts, ids=kernels.ordered_after(parts.ids, reads)))
 
 
 def merged_wide(slices: IndexedSlices) -> IndexedSlices:
@@ -277,7 +269,7 @@ def concatenate(addends: Sequence[IndexedSlices]) -> IndexedSlices:
 def restricted(dense: jax.Array, pattern: IndexedSlices) -> IndexedSlices:
     """`dense`, in the slots of `pattern`."""
     ids = (merged := pattern.coalesce()).indices
-    return with_values(merged, zero_padding(ids, take_rows(dense, ids), len(dense)))
+    return with_values(merged, kernels.zero_padding(ids, kernels.take_rows(dense, ids), len(dense)))
 
 
 def _is_merged(slices: IndexedSlices) -> bool:
@@ -313,10 +305,10 @@ def _to_dense(parts: Summands, shape: tuple[int, ...]) -> jax.Array:
 def _add_to_dense(dense: jax.Array, parts: Summands) -> jax.Array:
     def add(dense: jax.Array, parts: Summands) -> jax.Array:
         merged = parts.merge()
-        return add_rows(dense, merged.ids, merged.values)
+        return kernels.add_rows(dense, merged.ids, merged.values)
 
     dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
-    return fuse(_over_batch(add, parts.ids))(dense, parts)
+    return kernels.fuse(_over_batch(add, parts.ids))(dense, parts)
 
 
 def _unpickle(values: jax.Array, ids: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .. import kernels
 from .._arrays import (
     as_floats,
     as_ids,
@@ -21,16 +22,6 @@ from .._arrays import (
     widen,
 )
 from .._norms import shrink_to_norm
-from ..kernels import (
-    MAX_HEIGHT,
-    check_in_range,
-    is_padding,
-    look_up,
-    lookup_ids,
-    per_row,
-    sum_bags,
-    unsplit,
-)
 
 Combiner = Literal["sum", "mean", "sqrtn"]
 
@@ -131,7 +122,7 @@ def embedding_bag(
             shares = _shares(ids, weights, padding_id, summing_dtype(table.dtype))
         weights = None if weights is None else shares
         if segment_ids is None and ids.size != 0:
-            sums = sum_bags(table, lookup_ids(ids, len(table), padding_id), weights)
+            sums = kernels.sum_bags(table, kernels.lookup_ids(ids, len(table), padding_id), weights)
         else:
             rows = _lookup(table, ids, padding_id)
             sums = _sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
@@ -149,15 +140,17 @@ def _checked(
             "one array or Variable; tfl.distribute.shard_table splits it over devices."
         )
     table = jnp.asarray(table)
-    if table.ndim == 0 or not 0 < len(table) <= MAX_HEIGHT:
-        raise ValueError(f"table must have from 1 to {MAX_HEIGHT} rows, got shape {table.shape}.")
+    if table.ndim == 0 or not 0 < len(table) <= kernels.MAX_HEIGHT:
+        raise ValueError(
+            f"table must have from 1 to {kernels.MAX_HEIGHT} rows, got shape {table.shape}."
+        )
     if padding_id is not None:
         try:
             padding_id = operator.index(padding_id)
         except TypeError:
             raise TypeError(f"padding_id must be a static integer, got {padding_id!r}.") from None
     checked_ids = as_ids(ids, "ids")
-    check_in_range(ids, "ids", len(table), padding_id)
+    kernels.check_in_range(ids, "ids", len(table), padding_id)
     return table, checked_ids, padding_id
 
 
@@ -182,16 +175,16 @@ def _checked_segments(
     if jax.export.is_symbolic_dim(num_segments):
         return segments, cast(int, num_segments)
     check_not_negative(num_segments, "num_segments")
-    check_in_range(segment_ids, "segment_ids", num_segments)
+    kernels.check_in_range(segment_ids, "segment_ids", num_segments)
     return segments, operator.index(num_segments)
 
 
 def _lookup(table: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Array:
     """No table enters an inner `jit`, where a kernel could not see that it is in memory."""
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
-        rows = look_up(table, jnp.full(1, len(table), jnp.int32))
+        rows = kernels.look_up(table, jnp.full(1, len(table), jnp.int32))
         return rows[:0].reshape(*ids.shape, *table.shape[1:])
-    return look_up(table, lookup_ids(ids, len(table), padding_id))
+    return kernels.look_up(table, kernels.lookup_ids(ids, len(table), padding_id))
 
 
 @partial(jax.jit, static_argnames="id_axes")
@@ -204,7 +197,9 @@ def _shares(
     ids: jax.Array, weights: jax.Array | None, padding_id: int | None, dtype: np.dtype
 ) -> jax.Array:
     shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
-    return shares if padding_id is None else jnp.where(is_padding(ids, padding_id), 0, shares)
+    return (
+        shares if padding_id is None else jnp.where(kernels.is_padding(ids, padding_id), 0, shares)
+    )
 
 
 @partial(jax.jit, static_argnames=("id_axes", "num_segments"))
@@ -215,10 +210,10 @@ def _sum_rows(
     segment_ids: jax.Array | None,
     num_segments: int | None,
 ) -> jax.Array:
-    rows = widen(rows) if weights is None else widen(rows) * per_row(weights, rows)
+    rows = widen(rows) if weights is None else widen(rows) * kernels.per_row(weights, rows)
     if segment_ids is None:
         return rows.sum(id_axes - 1)
-    return jax.ops.segment_sum(unsplit(rows), unsplit(segment_ids), num_segments)
+    return jax.ops.segment_sum(kernels.unsplit(rows), kernels.unsplit(segment_ids), num_segments)
 
 
 @partial(jax.jit, static_argnames=("combiner", "num_segments"))
@@ -230,7 +225,7 @@ def _divide(
     num_segments: int | None,
 ) -> jax.Array:
     terms = shares if combiner == "mean" else shares * shares
-    totals = per_row(_sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
+    totals = kernels.per_row(_sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
     divisors = jnp.where(totals == 0, 1, totals)
     divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
     return sums * jnp.where(totals == 0, 0, 1 / divisors)

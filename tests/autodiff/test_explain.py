@@ -167,3 +167,27 @@ def test_the_report_is_of_the_program_that_runs(loss, height, wrapped):
 )
 def test_the_blame_is_on_the_op_that_needs_every_row(tx, source):
     assert [source in table.source for table in tfl.explain(*setup(tx)).tables] == [True, True]
+
+
+def row_gradient(table, ids):
+    return jax.grad(lambda table: (table[ids] ** 2).sum())(table)
+
+
+@pytest.mark.parametrize(
+    ("finish", "sparse"),
+    [
+        (lambda t, g, u: jax.lax.map(jnp.sin, t - g), False),
+        (lambda t, g, u: (t - g, jax.lax.reduce(t, 0.0, jnp.hypot, (1,))), False),
+        (lambda t, g, u: (t - g, jnp.sort(g, 0)), False),
+        (lambda t, g, u: t - g * jnp.ones(len(t)).at[0].set(0)[:, None], True),
+        (lambda t, g, u: (t + u, t - g, u * 2)[1:], True),
+    ],
+)
+def test_only_work_on_a_table_counts_against_it(finish, sparse):
+    def step(table, other, ids, keys):
+        drawn = jax.random.normal(keys[ids[0]]), jax.random.key_data(keys)
+        return finish(table, row_gradient(table, ids), other), drawn
+
+    keys = jax.random.split(jax.random.key(0), 50)
+    report = tfl.explain(step, struct(1000, 4), struct(1000, 4), jnp.arange(4), keys)
+    assert [(table.path, table.sparse) for table in report.tables] == [("table", sparse)]

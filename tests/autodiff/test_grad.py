@@ -239,3 +239,9 @@ def test_a_backward_rule_that_ignores_its_cotangent_keeps_its_gradient():
     assert tfl.grad(total)(v.value).tolist() == tape.gradient(loss, v).tolist() == [3, 6]
     with pytest.raises(ValueError, match="not read only through row lookups"):
         tfl.grad(total, sparse=True)(v.value)
+
+
+def test_a_gradient_that_a_custom_rule_stops_can_be_sparse():
+    stop = jax.custom_vjp(lambda x: x)
+    stop.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.zeros_like(cotangent),))
+    assert tfl.grad(lambda x: stop(2 * x).sum(), sparse=True)(jnp.ones(3)).indices.size == 0

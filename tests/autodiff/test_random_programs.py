@@ -129,6 +129,19 @@ def test_wrapped_equals_plain_wherever_that_is_finite(seed):
             )
 
 
+@pytest.mark.parametrize("index", range(len(EXACT)))
+def test_each_op_on_backgrounds_of_zero_and_of_one(index):
+    def program(table, ids):
+        a, b = gradient(table, ids, "clip"), gradient(table, ids[::-1] + 1, "clip")
+        results = (EXACT[index](a + shift, b + shift, ids, "clip") - shift for shift in (0, 1))
+        return [table - result for result in results]
+
+    arguments = integers(0, 13, HEIGHT, WIDTH) / 4 - 1.5, jnp.array([30, 2, 30, 7])
+    expected = jax.jit(program)(*arguments)
+    for actual, plain in zip(jax.jit(tfl.row_sparse(program))(*arguments), expected, strict=True):
+        assert_close(actual[np.isfinite(plain)], plain[np.isfinite(plain)])
+
+
 # Each maps two row-sparse tables to another.
 KEEP_SPARSE = [
     lambda a, b, i, m: a + b,
@@ -151,24 +164,25 @@ KEEP_SPARSE = [
 ]
 
 
-def random_step(rng):
+def random_step(rng, first):
     def step(table, id_sets):
         values = [gradient(table, ids, rng.choice(MODES)) for ids in id_sets]
-        for _ in range(5):
+        for op in first, *rng.choices(KEEP_SPARSE, k=3):
             a, b, ids = values[-1], rng.choice(values), rng.choice(id_sets)
-            values.append(rng.choice(KEEP_SPARSE)(a, b, ids, rng.choice(MODES)))
+            values.append(op(a, b, ids, rng.choice(MODES)))
         return table - values[-1]
 
     return step
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(len(KEEP_SPARSE)))
 def test_a_step_of_sparse_ops_never_holds_a_table(seed):
     table = integers(seed, 13, 2**16, WIDTH) / 4 - 1.5
     arguments = table, list(integers(seed, 40, 2, 4))
 
     def versions():
-        return random_step(random.Random(seed)), tfl.row_sparse(random_step(random.Random(seed)))
+        plain, twin = (random_step(random.Random(seed), KEEP_SPARSE[seed]) for _ in range(2))
+        return plain, tfl.row_sparse(twin)
 
     plain, wrapped = (temporaries(step, *arguments, donate=0) for step in versions())
     assert wrapped < table.nbytes / 20 < table.nbytes <= plain

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import primitives
 
 from tensorflow_lite_py import _primitives, kernels
 from tensorflow_lite_py._jaxprs import nested_equations
@@ -53,7 +52,7 @@ def test_every_rule_is_for_a_primitive_that_jax_emits():
     emitted = {eqn.primitive for jaxpr in jaxprs for eqn in nested_equations(jaxpr)}
     unexported = {x for name, x in vars(_primitives).items() if name.endswith("_p")}
     ours = {primitive for primitive in RULES if isinstance(primitive, kernels.Kernel)}
-    internal = {primitives.closed_call_p}  # only some of JAX's transformations leave one behind
+    internal = _primitives.CALLS  # only some of JAX's transformations leave these behind
     assert (RULES.keys() | unexported) - ELEMENTWISE.keys() - ours - internal - emitted == set()
 
 

@@ -215,3 +215,14 @@ def test_an_initializer_is_not_truncated(initializer, dtype):
         tfl.get_variable("v", initializer=initializer, dtype=dtype, shape=shape)
     with store:
         assert tfl.get_variable("v", initializer=2.0, dtype=jnp.int32) == 2
+
+
+def test_a_getter_that_fails_leaves_no_metric_behind():
+    def getter(name, **options):
+        tfl.StreamingMetric(tfl.metrics.GroupedRecall())
+        raise KeyError(name)
+
+    with tfl.VariableStore():
+        with pytest.raises(KeyError):
+            tfl.get_variable("w", shape=(), getter=getter)
+        assert tfl.StreamingMetric(tfl.metrics.GroupedRecall()).name == "grouped_recall"

@@ -32,3 +32,26 @@ def test_three_sums_of_floats_or_integers(values, weights):
     each = None if weights is None else np.tile(np.ravel(weights), 2)
     expected = np.cov(np.ravel(values), aweights=each, bias=True)
     assert_close([metric.compute(metric.merge(*states)), streaming.result()], [expected] * 2)
+
+
+class Mean(Metric):
+    def update(self, state, values, weights=None):
+        return self._add(state, [values, jnp.ones(values.shape, jnp.int32)], weights)
+
+
+@pytest.mark.parametrize(
+    ("values", "weights", "expected"),
+    [
+        (jnp.full(4096, 10**6, jnp.uint32), None, 1e6),
+        (jnp.full(257, 3, jnp.bfloat16), None, 3),
+        (jnp.array([np.nan, 2.0]), [0, 1], 2),
+        (jnp.array([np.inf, 2.0]), None, np.inf),
+    ],
+)
+def test_terms_at_the_edges(values, weights, expected):
+    assert_close(Mean("mean")(values, weights), expected)
+
+
+def test_the_number_of_terms_is_checked():
+    with pytest.raises(ValueError, match="2 sums, but got 1"):
+        Mean("mean")._add(Mean("mean").init(), [jnp.ones(2)], None)

@@ -5,23 +5,19 @@ the one that runs, tells what they cost.
 """
 
 import inspect
-import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 
 from ... import kernels
 from ..._arrays import PyTree, is_array
-from ..._jaxprs import Site, Traced, trace
-from .._interpreter import Goal, is_cheaper_dense
+from ..._jaxprs import Traced, trace
+from .._interpreter import Goal
 from .._rewrite import rewrite
-from ..rules import RULES
-from ._blame import blame
-from ._report import Report, TableReport
-from ._survey import Lineage, Survey, Use
+from ._costs import Costs
+from ._report import Report
+from ._survey import Lineage, Survey
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -62,93 +58,17 @@ def explain_traced(
 ) -> Report:
     rewritten = trace(lambda inputs: rewrite(traced.jaxpr, inputs, Goal.SPEED), traced.inputs)
     inputs = [Lineage(frozenset([i])) for i in range(len(traced.inputs))]
-    written, run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
-    costs, names = _Costs(written, run), _input_names(step, args, kwargs)
-    tables = sorted({i for lookup in written.lookups for i in lookup.array.inputs})
+    as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
+    costs, names = Costs(as_written, as_run), _input_names(step, args, kwargs)
+    tables = sorted({i for lookup in as_written.lookups for i in lookup.array.inputs})
     reports = [costs.report(names[i], inputs[i].family, traced.inputs[i]) for i in tables]
-    updated = {write.array.family for write in run.writes if write.array.inputs}
+    updated = {write.array.family for write in as_run.writes if write.array.inputs}
     copied = [
         name
         for name, x, given in zip(names, inputs, donated or (), strict=False)
         if not given and x.family in updated
     ]
     return Report(tuple(reports), tuple(copied), kernels.describe())
-
-
-class _Costs:
-    """Traces the work in the rewritten program back to tables, and to the step's own equations."""
-
-    def __init__(self, written: Survey, run: Survey) -> None:
-        self._lookups, self._writes = written.lookups, run.writes
-        # A gradient is made whole by writing it into zeros. If a rule could have done an op on it
-        # by rows, the op is not why it was made whole, so that write is blamed instead.
-        self._dense = [x for x in run.writes if not x.array.inputs] + [
-            x for x in run.work if x.array.inputs or not _has_row_rule(x.site)
-        ]
-        # What the pass makes of an equation has that equation's traceback.
-        self._origins: dict[int, list[tuple[int, Use]]] = defaultdict(list)
-        for order, use in enumerate(written.uses):
-            self._origins[id(use.site[-1].source_info.traceback)].append((order, use))
-        self._with_inputs = {x.array.family for x in written.uses if x.array.inputs}
-
-    def report(self, name: str, family: Lineage, table: jax.Array) -> TableReport:
-        height = table.shape[0]
-        lookups = [x for x in self._lookups if x.array.family is family]
-        writes = [x for x in self._writes if self._is_on(x, family, table.shape)]
-        dense = [x for x in self._dense if self._is_on(x, family, table.shape)]
-        gradients = _gradients(writes)
-        touched = max((x.slots for x in gradients), default=sum(x.slots for x in lookups))
-        sized = lookups + gradients if dense else lookups
-        if small := [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]:
-            return TableReport(name, min(max(touched, *small), height), height, False, small=True)
-        if not dense:
-            slow = bool(writes) and kernels.writes_whole_table(table.dtype)
-            return TableReport(name, min(touched, height), height, sparse=True, slow_writes=slow)
-        cause = blame(self._cause(dense, family))
-        return TableReport(name, min(touched, height), height, False, False, *cause)
-
-    def _origins_of(self, use: Use) -> list[tuple[int, Use]]:
-        found = (self._origins.get(id(eqn.source_info.traceback)) for eqn in reversed(use.site))
-        return next(filter(None, found), [])
-
-    def _is_on(self, use: Use, family: Lineage, shape: tuple[int, ...]) -> bool:
-        if use.array.family in self._with_inputs:
-            return use.array.family is family
-        origins = [x for _, x in self._origins_of(use) if x.shape[0] == use.shape[0]]
-        if any(x.array.family in self._with_inputs for x in origins):
-            return any(x.array.family is family for x in origins)
-        # A gradient that is returned, not applied, has no tie to its table but the shape.
-        return use.slots > 0 and use.shape == shape
-
-    def _cause(self, dense: Sequence[Use], family: Lineage) -> Site:
-        """The first dense op, unless it is only a cast for a later one."""
-        ranked = []
-        for use in dense:
-            op, origins = use.site[-1].primitive, self._origins_of(use)
-            origins = [x for x in origins if x[1].array.family is family] or origins
-            # An op shares its traceback with its derivative, and with the others of one jnp call.
-            alike = [x for x in origins if x[1].site[-1].primitive is op]
-            for order, origin in alike[:1] or origins[-1:]:
-                is_cast = origin.site[-1].primitive is lax.convert_element_type_p
-                ranked.append((is_cast, order, origin.site))
-        return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
-
-
-def _has_row_rule(site: Site) -> bool:
-    return site[-1].primitive in RULES.keys() - {lax.scatter_add_p, lax.dynamic_update_slice_p}
-
-
-def _gradients(writes: Sequence[Use]) -> list[Use]:
-    """Each update of a table, and each gradient that is made whole, with all of its slots."""
-    made: dict[Lineage, Use] = {}
-    for write in (x for x in writes if not x.array.inputs):
-        loops = (
-            x for x in write.site if x.primitive is lax.scan_p and x not in write.array.made_at
-        )
-        slots = write.slots * math.prod(loop.params["length"] for loop in loops)
-        earlier = made[write.array].slots if write.array in made else 0
-        made[write.array] = write._replace(slots=earlier + slots)
-    return [*made.values(), *(x for x in writes if x.site[-1].primitive in kernels.WRITES)]
 
 
 def _input_names(step: Callable[..., Any], args: PyTree, kwargs: PyTree) -> list[str]:

@@ -7,14 +7,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from jax import lax
 from jax.core import Atom, ShapedArray
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ... import kernels
-from ..._jaxprs import AnyJaxpr, Site, avals_of, bodies_of, in_aval, walk
+from ..._arrays import is_inexact
+from ..._jaxprs import (
+    AnyJaxpr,
+    Site,
+    avals_of,
+    bodies_of,
+    in_aval,
+    live_equations,
+    must_run,
+    nested_equations,
+    opened,
+    walk,
+)
 from ..._primitives import RELABELS
-from ..rules._lookups import WRITES, row_access
+from ..rules._kernels import ROW_READS
+from ..rules._lookups import GATHERS, SCATTERS, row_access
 
 
 @dataclass(eq=False)
@@ -22,10 +36,12 @@ class Lineage:
     """Where an array's rows come from.
 
     A table, and all that meets it row for row (its gradient, state and update), are one family.
+    `inputs` are the positions of the inputs that the array is nearest to, `distance` equations
+    away: for `table + update`, that is the table and not its optimizer state.
     """
 
-    inputs: frozenset[int] = frozenset()  # the nearest ones, so not an updated table's state
-    distance: int = 0  # from those, in equations
+    inputs: frozenset[int] = frozenset()
+    distance: int = 0
     made_at: Site = ()
     _parent: Lineage | None = None
 
@@ -74,7 +90,9 @@ class Survey:
             self.uses += _uses(here, results, avals_of(eqn.outvars))
             return results
 
-        return walk(jaxpr, inputs, step, lambda *_: Lineage())
+        # A linear loss's gradient needs no lookup, but it is the lookup that names the table.
+        live = live_equations(jaxpr, [True] * len(opened(jaxpr)[0].outvars), _has_lookup_or_effect)
+        return walk(jaxpr, inputs, step, lambda *_: Lineage(), equations=live)
 
     def _inside(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:
         """The results of a call, a branch or a loop."""
@@ -89,10 +107,21 @@ class Survey:
         branches = []
         for body, given in bodies_of(eqn, operands):
             outer = eqn.invars[len(operands) - len(given) :]
-            results = self._walk(body, _unless_stacked(given, outer, body.invars), site)
-            branches.append(_unless_stacked(results, eqn.outvars, body.outvars))
+            results = self._walk(body, self._across(site, given, outer, body.invars), site)
+            branches.append(self._across(site, results, eqn.outvars, body.outvars))
         merged = [x[0] if len(x) == 1 else Lineage.of(x, site) for x in zip(*branches, strict=True)]
         return merged if branches else None
+
+    def _across(
+        self, site: Site, arrays: list[Lineage], outer: Sequence[Atom], inner: Sequence[Atom]
+    ) -> list[Lineage]:
+        """Into or out of a body. To slice or stack, as `scan` does, is to visit each row."""
+        passed = []
+        for array, aval, own in zip(arrays, avals_of(outer), avals_of(inner), strict=True):
+            is_whole = len(_shape(aval)) == len(_shape(own))
+            self.work += [] if is_whole else _uses(site, [array], [aval])
+            passed.append(array if is_whole else Lineage())
+        return passed
 
     def _row_access(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:
         """The results of an equation that costs only some rows of its table."""
@@ -103,26 +132,33 @@ class Survey:
             shape, slots = avals_of(eqn.outvars)[0].shape, in_aval(eqn).size
             self.writes.append(Use(site, made := Lineage(made_at=site), shape, slots))
             return [made]
-        if (slots := _slots_of(eqn)) is None:
+        if (slots := _slots_of(eqn)) is None or not _shape(in_aval(eqn)):
             return None
         use = Use(site, operands[0], in_aval(eqn).shape, slots)
-        if op in (*WRITES, *kernels.WRITES, lax.scatter_p):
-            self.writes.append(use)
+        if op in (*SCATTERS, *kernels.WRITES, lax.scatter_p):
+            # JAX's own scatter into a new array makes a mask or a count, unless a loop sums it.
+            sums = loops_around(use) and is_inexact(in_aval(eqn))
+            self.writes += [use] if use.array.inputs or op in kernels.WRITES or sums else []
             return [use.array]
         if op is not kernels.take_rows_p:  # an optimizer's read is no lookup of the user's
             self.lookups.append(use)
         return [Lineage()]
 
 
+def loops_around(use: Use) -> list[JaxprEqn]:
+    """The scans that were entered since the array was made."""
+    return [x for x in use.site if x.primitive is lax.scan_p and x not in use.array.made_at]
+
+
+def _has_lookup_or_effect(eqn: JaxprEqn) -> bool:
+    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in nested_equations(jaxpr))
+    return must_run(eqn) or any(x.primitive in (*GATHERS, *ROW_READS) for x in (eqn, *inner))
+
+
 def _slots_of(eqn: JaxprEqn) -> int | None:
     if access := row_access(eqn):
         return access.slots
-    if eqn.primitive in (
-        kernels.look_up_p,
-        kernels.sum_bags_p,
-        kernels.take_rows_p,
-        *kernels.WRITES,
-    ):
+    if eqn.primitive in (*ROW_READS, *kernels.WRITES):
         return in_aval(eqn, 1).size
     if eqn.primitive is lax.gather_p:  # of parts of rows, like `table[ids, :8]`
         numbers = eqn.params["dimension_numbers"]
@@ -132,7 +168,8 @@ def _slots_of(eqn: JaxprEqn) -> int | None:
 
 
 def _shape(aval: object) -> tuple[int, ...]:
-    return aval.shape if isinstance(aval, ShapedArray) else ()
+    """Empty for what cannot be a table, such as a ref or an array of random keys."""
+    return aval.shape if isinstance(aval, ShapedArray) and isinstance(aval.dtype, np.dtype) else ()
 
 
 def _uses(site: Site, arrays: Sequence[Lineage], avals: Sequence[ShapedArray]) -> list[Use]:
@@ -143,11 +180,3 @@ def _uses(site: Site, arrays: Sequence[Lineage], avals: Sequence[ShapedArray]) -
 def _result(site: Site, operands: Sequence[Use], aval: ShapedArray) -> Lineage:
     adds_rows, height = site[-1].primitive in (lax.concatenate_p, lax.pad_p), _shape(aval)[:1]
     return Lineage.of([x.array for x in operands if adds_rows or x.shape[:1] == height], site)
-
-
-def _unless_stacked(
-    arrays: Sequence[Lineage], outer: Sequence[Atom], inner: Sequence[Atom]
-) -> list[Lineage]:
-    """A `scan` slices its inputs and stacks its outputs, so their rows are other ones inside."""
-    ranks = ([len(_shape(atom.aval)) for atom in atoms] for atoms in (outer, inner))
-    return [x if a == b else Lineage() for x, a, b in zip(arrays, *ranks, strict=True)]

@@ -4,7 +4,7 @@ from jax import lax
 from jax.extend.core import primitives
 
 from ... import kernels
-from ..._primitives import ADDS, PSUMS, RELABELS
+from ..._primitives import ADDS, CALLS, PSUMS, RELABELS
 from . import _arithmetic, _calls, _kernels, _lookups, _loops, _reductions, _shapes
 from ._registry import RULES
 
@@ -15,7 +15,7 @@ GRADIENT_RULES = {
     for primitive in (
         *(*ADDS, *PSUMS, *RELABELS, lax.broadcast_in_dim_p, lax.convert_element_type_p),
         *(lax.scatter_add_p, lax.dynamic_update_slice_p, lax.cond_p, lax.scan_p),
-        *(primitives.jit_p, primitives.closed_call_p, primitives.remat_p),
+        *(primitives.jit_p, *CALLS, primitives.remat_p),
         *(kernels.add_rows_p, kernels.set_rows_p, kernels.launch_p, kernels.spread_bags_p),
     )
 }

@@ -13,7 +13,7 @@ from ..._jaxprs import avals_of, bind, in_aval, out_aval
 from ..._primitives import ADDS
 from .._forms import Form, Part, Rows, Running, Value, background_of, defer, is_row_sparse
 from .._interpreter import Goal, Interpreter, Results
-from ._backgrounds import ELEMENTWISE, after_elementwise, without_base
+from ._backgrounds import ELEMENTWISE, after_elementwise, after_moving
 from ._registry import rule_for
 
 
@@ -29,7 +29,7 @@ def elementwise(
         return None
     by_row = [bool(aval.shape) and shape[:1] == aval.shape[:1] for shape in shapes]
     backgrounds = [  # an operand that is broadcast cannot be the array that the result patches
-        background if shape == aval.shape else without_base(background)
+        background if shape == aval.shape else after_moving(background)
         for background, shape in zip(map(background_of, operands, by_row), shapes, strict=True)
     ]
     if not aval.shape and not all(background.fills for background in backgrounds):

@@ -141,6 +141,6 @@ def _distinct(fills: Sequence[np.ndarray]) -> Fills | None:
     return tuple(by_bits.values()) if len(by_bits) <= 4 else None
 
 
-def without_base(background: Background) -> Background:
-    """For an op that moves elements about, so cannot leave an array as it was."""
+def after_moving(background: Background) -> Background:
+    """For an op that only moves or repeats elements within their rows, so keeps the fills."""
     return background._replace(base=None) if background.is_known else Background()

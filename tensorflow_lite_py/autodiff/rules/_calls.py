@@ -12,10 +12,10 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
 from ..._arrays import AxisNames, vary_over, varying_axes
 from ..._jaxprs import Traced, avals_of, trace
-from ..._primitives import CUSTOM_CALLS, shard_map_p
+from ..._primitives import CALLS, CUSTOM_CALLS, shard_map_p
 from ...kernels import fuse
 from .._evaluator import densify
-from .._forms import Part, Rows, Slots, Value, is_row_sparse
+from .._forms import Rows, Value, is_row_sparse
 from .._interpreter import Interpreter, Results
 from ._registry import rule_for
 
@@ -23,7 +23,7 @@ from ._registry import rule_for
 _Output = jax.Array | tuple[jax.Array, jax.Array]
 
 
-@rule_for(primitives.closed_call_p, *CUSTOM_CALLS)
+@rule_for(*CALLS, *CUSTOM_CALLS)
 def call(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
     jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     if not interpreter.involves_tables(jaxpr):
@@ -101,7 +101,7 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
 
 
 def _as_rows(aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Rows:
-    return Rows(aval, (Part.of(Slots(ids), values),) if len(ids) else ())
+    return Rows.of(aval, ids, values) if len(ids) else Rows(aval, ())
 
 
 def _with_slots(output: _Output, aval: ShapedArray, slots: int | None) -> _Output:

@@ -14,14 +14,16 @@ from .._interpreter import Interpreter, Results
 from ._lookups import row_access
 from ._registry import rule_for
 
-_READS = kernels.look_up_p, kernels.sum_bags_p, kernels.take_rows_p
+ROW_READS = kernels.look_up_p, kernels.sum_bags_p, kernels.take_rows_p
 
 
 def table_of(eqn: JaxprEqn) -> ShapedArray | None:
     """The type of the table whose rows the equation reads or writes, if it does."""
     if eqn.primitive is kernels.spread_bags_p:
         return out_aval(eqn)
-    return in_aval(eqn) if eqn.primitive in (*_READS, *kernels.WRITES) or row_access(eqn) else None
+    return (
+        in_aval(eqn) if eqn.primitive in (*ROW_READS, *kernels.WRITES) or row_access(eqn) else None
+    )
 
 
 def _run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
@@ -30,7 +32,7 @@ def _run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Res
     return interpreter.run(plain, operands, eqn.outvars)
 
 
-@rule_for(*_READS)
+@rule_for(*ROW_READS)
 def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     need_not_exist = isinstance(table, Form) and not isinstance(table, Patch)
     return _run_plain(interpreter, eqn, table, *rest) if need_not_exist else None
@@ -59,7 +61,10 @@ def launch(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results
 
 @rule_for(kernels.on_touched_p)
 def on_touched(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-    """The step as written gives `lazy` a dense gradient, in which only -0.0 means untouched."""
+    """`lazy` with `jax.grad`, under `row_sparse`, must do what it does in the plain step.
+
+    There its gradient is an array, so it skips only the rows that are marked with -0.0.
+    """
     x, gradient = operands[:2]
     if not is_row_sparse(gradient):
         return None

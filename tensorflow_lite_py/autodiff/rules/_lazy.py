@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.tree_util import KeyPath
@@ -51,7 +50,7 @@ class LazyRules:
     def __init__(self, sparse: Collection[Leaf]) -> None:
         self.heights = frozenset(shape[0] for _, shape in sparse)
         self._sparse = sparse
-        # Between the marks, a gradient's slots have a twin, which shows what was computed from it.
+        # Between the marks the same ids get a new `Slots`, which tells those values from others.
         self._inside: dict[Slots, Slots] = {}
         self._sums: dict[int, _Sum] = {}
 
@@ -115,7 +114,7 @@ class LazyRules:
             return _reductions.reduce(interpreter, eqn, x)
         rows, touched = _rows_at(interpreter, x, slots, aval.shape[0]), slots.ids < aval.shape[0]
         if op is not lax.reduce_sum_p:
-            ignored = _ignored_by(op, aval.dtype)
+            ignored = _reductions.REDUCERS[op](jnp.zeros(0, aval.dtype), (0,))  # its identity
             rows = jnp.where(per_row(touched, rows), rows, ignored)
             rows = jnp.concatenate([rows, jnp.full_like(rows, ignored, shape=(1, *rows.shape[1:]))])
             return [_reductions.REDUCERS[op](rows, axes)]
@@ -141,7 +140,7 @@ class LazyRules:
         return [total.array / (total.share * float(total.terms)).astype(total.array.dtype)]
 
     def _reshape(self, interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-        """A `ravel` waits, in case it is for a `vdot`."""
+        """A `ravel` waits for `_dot`, in case it is for a `vdot`. Nothing asks for its rows."""
         aval = out_aval(eqn)
         ravels = aval.ndim == 1 and eqn.params["dimensions"] is None
         if not (ravels and self._slots_of(operands[0])) or interpreter.is_table(aval):
@@ -165,15 +164,6 @@ class LazyRules:
 
 def _rows_at(interpreter: Interpreter, value: Value, slots: Slots, height: int) -> jax.Array:
     return interpreter.evaluator.rows(value, interpreter.evaluator.select([slots], height))
-
-
-def _ignored_by(reducer: Primitive, dtype: np.dtype) -> jax.Array:
-    wants_largest = reducer in (lax.reduce_max_p, lax.reduce_or_p)
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.array(-jnp.inf if wants_largest else jnp.inf, dtype)
-    if reducer in (lax.reduce_or_p, lax.reduce_and_p) or dtype == jnp.bool_:
-        return jnp.zeros((), dtype) if wants_largest else ~jnp.zeros((), dtype)
-    return jnp.array(jnp.iinfo(dtype).min if wants_largest else jnp.iinfo(dtype).max, dtype)
 
 
 def _random_bits(interpreter: Interpreter, eqn: JaxprEqn, key: Value) -> Results:

@@ -18,8 +18,8 @@ from .._interpreter import Interpreter, Results
 from ._arithmetic import add_parts
 from ._registry import rule_for
 
-READS = lax.gather_p, lax.dynamic_slice_p
-WRITES = lax.scatter_add_p, lax.dynamic_update_slice_p
+GATHERS = lax.gather_p, lax.dynamic_slice_p
+SCATTERS = lax.scatter_add_p, lax.dynamic_update_slice_p
 
 _MODES = lax.GatherScatterMode
 
@@ -72,17 +72,17 @@ class RowAccess(NamedTuple):
 def row_access(eqn: JaxprEqn) -> RowAccess | None:
     """None unless the equation reads or adds whole rows, one for each index."""
     op, params = eqn.primitive, eqn.params
-    if op not in (*READS, *WRITES):
+    if op not in (*GATHERS, *SCATTERS):
         return None
     table = in_aval(eqn)
     if not table.shape or not all(isinstance(size, int) for size in table.shape):
         return None
     if op in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
-        block = out_aval(eqn) if op in READS else in_aval(eqn, 1)
+        block = out_aval(eqn) if op in GATHERS else in_aval(eqn, 1)
         window, access = block.shape, RowAccess(table, block, tuple(range(block.ndim)), None, True)
     else:
         numbers, mode = params["dimension_numbers"], params["mode"]
-        if op in READS:
+        if op in GATHERS:
             block, window = out_aval(eqn), params["slice_sizes"]
             window_axes, indexed = numbers.offset_dims, numbers.start_index_map
             clamps = mode != _MODES.FILL_OR_DROP
@@ -101,7 +101,7 @@ def row_access(eqn: JaxprEqn) -> RowAccess | None:
     return access if whole_rows and static and 0 < table.shape[0] <= kernels.MAX_HEIGHT else None
 
 
-@rule_for(*READS)
+@rule_for(*GATHERS)
 def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *indices: Value) -> Results:
     """A lookup evaluates a deferred table, such as a cast one, at its ids alone."""
     access = row_access(eqn)
@@ -137,7 +137,7 @@ def _kernel_mode(eqn: JaxprEqn, access: RowAccess) -> str | None:
     return "fill" if math.isnan(eqn.params["fill_value"]) else None
 
 
-@rule_for(*WRITES)
+@rule_for(*SCATTERS)
 def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     """Scattering rows into zeros is where sparsity starts. Into an array, it is cheap as it is."""
     access = row_access(eqn)

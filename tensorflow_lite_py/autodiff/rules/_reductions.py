@@ -9,9 +9,9 @@ from ..._jaxprs import in_aval, out_aval
 from ..._primitives import PSUMS
 from ...kernels import gather_across, per_row, zero_padding
 from .._evaluator import Selection
-from .._forms import Part, Rows, Slots, Value, background_of, defer
+from .._forms import Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
-from ._backgrounds import without_base
+from ._backgrounds import after_moving
 from ._registry import rule_for
 
 REDUCERS = {
@@ -29,9 +29,9 @@ def reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
     if not interpreter.is_table(aval) or aval.size == 0:
         return None
     reducer, sums = REDUCERS[eqn.primitive], eqn.primitive is lax.reduce_sum_p
-    background = without_base(background_of(x))
+    background = after_moving(background_of(x))
     if 0 not in axes:
-        if sums and not background.is_zero:
+        if sums and not background.is_zero:  # an extreme is one of the fills, but a sum is not
             background = background._replace(fills=None)
         return defer(eqn, [x], [True], lambda _, rows: reducer(rows, axes), background)
 
@@ -79,4 +79,4 @@ def psum(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
         return None
     own = rows.summands()
     ids, values = gather_across(own.ids, own.values, axes)
-    return [interpreter.dense_if_small(Rows(out_aval(eqn), (Part.of(Slots(ids), values),)))]
+    return [interpreter.dense_if_small(Rows.of(out_aval(eqn), ids, values))]

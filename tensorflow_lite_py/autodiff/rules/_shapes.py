@@ -10,7 +10,7 @@ from ..._primitives import RELABELS
 from ...kernels import on_mesh
 from .._forms import Form, Part, Patch, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
-from ._backgrounds import without_base
+from ._backgrounds import after_moving
 from ._registry import rule_for
 
 
@@ -33,7 +33,7 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
 
     if isinstance(x, Rows):
         return [Rows(aval, tuple(part.map(lambda r: on_rows(len(r), r)) for part in x.parts))]
-    return defer(eqn, [x], [bool(aval.shape)], on_rows, without_base(x.background))
+    return defer(eqn, [x], [bool(aval.shape)], on_rows, after_moving(x.background))
 
 
 @rule_for(lax.broadcast_in_dim_p)
@@ -46,7 +46,7 @@ def broadcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) 
     def on_rows(count: int, rows: jax.Array) -> jax.Array:
         return lax.broadcast_in_dim(rows, (count, *aval.shape[1:]), axes)
 
-    return defer(eqn, [x], [by_row], on_rows, without_base(background_of(x, by_row)))
+    return defer(eqn, [x], [by_row], on_rows, after_moving(background_of(x, by_row)))
 
 
 @rule_for(lax.reshape_p, lax.squeeze_p)
@@ -60,4 +60,4 @@ def reshape(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) ->
     def on_rows(count: int, rows: jax.Array) -> jax.Array:
         return rows.reshape(count, *aval.shape[1:])
 
-    return defer(eqn, [x], [True], on_rows, without_base(background_of(x)))
+    return defer(eqn, [x], [True], on_rows, after_moving(background_of(x)))

@@ -107,7 +107,7 @@ class _Plan:
             jaxpr = jax.make_jaxpr(with_real_zeros)(residuals, as_dense)
         for constant in captured_by({"jaxpr": jaxpr}):
             if isinstance(constant, StandIn):  # a custom backward rule reads a Variable
-                constant.full_lower()
+                constant.refuse()
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
         reach = reach_of_gradients(jaxpr, len(residuals), len(cotangents))

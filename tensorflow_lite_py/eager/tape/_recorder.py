@@ -49,9 +49,9 @@ class Recorder(_tracing.Listener):
         """Those of every Variable and live array."""
         return [*self.leaves.values(), *(node for node, _ in list(self._followed.values()))]
 
-    def output_of(self, op: Op, value: jax.Array, position: int = 0) -> jax.Array:
+    def output_of(self, op: Op, value: jax.Array) -> jax.Array:
         value = self._unfollowed(value)
-        self.follow(value, (op, position))
+        self.follow(value, (op, 0))
         return value
 
     def watch_cell(self, cell: Cell) -> Node:
@@ -138,8 +138,10 @@ class Recorder(_tracing.Listener):
         floats: Sequence[int],
         pullback: _pullbacks.Pullback,
     ) -> Arrays:
-        """Records the op on this tape, and on enclosing ones: they saw its custom rule's parts,
-        where they should see the rule."""
+        """Records the op on this tape, and on those around it.
+
+        They saw only the primitives inside it, so without this would ignore its custom rule.
+        """
         floats = [i for i in floats if isinstance(outputs[i], jax.Array)]  # not Python constants
         outputs, ops = list(outputs), []
         for tape in self._with_enclosing():

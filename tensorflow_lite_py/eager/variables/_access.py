@@ -1,12 +1,12 @@
 """What reading or writing a cell means here: eagerly, under a tape, or in a compiled function."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import jax
 
-from ..._arrays import PyTree, is_inexact
+from ..._arrays import ArrayFunction, PyTree, is_inexact
 from ..._jaxprs import labelled
 from . import _tracing
 from ._cell import Cell, copy_of, locked, may_donate
@@ -37,7 +37,7 @@ def peek(cell: Cell) -> jax.Array:
     frame, (tapes, base) = current_frame(), _tracing.surroundings()
     if frame is None and base is _tracing.EAGER:
         with cell.lock, _tracing.under(base):
-            value = load(cell, None)
+            value = load(cell)
             value = _tracing.alias(value, base) if is_inexact(value) else value
     elif frame is not None and base is frame.trace:
         with _tracing.under(base):
@@ -87,34 +87,37 @@ def writing(cells: Sequence[Cell], *operands: PyTree, lock: bool = True) -> Iter
         yield frame
 
 
-def load(cell: Cell, frame: Frame | None) -> jax.Array:
+def load(cell: Cell) -> jax.Array:
     """The value, inside `writing`."""
+    frame = current_frame()
     return frame.load(cell) if frame else cell.placement.to_value(cell.stored())
 
 
-def store(cell: Cell, value: jax.Array, frame: Frame | None, shared: bool = False) -> None:
+def store(cell: Cell, value: jax.Array, shared: bool = False) -> None:
     """Sets the value, inside `writing`."""
-    if frame:
+    if frame := current_frame():
         frame.store(cell, value)
     else:
         cell.commit(cell.placement.to_stored(value), shared)
 
 
-def update_in_place(
-    cells: Sequence[Cell],
-    frame: Frame | None,
-    donating: Callable[..., Sequence[jax.Array]],
-    *operands: PyTree,
-) -> None:
+@contextlib.contextmanager
+def writing_one(cell: Cell, operand: PyTree) -> Iterator[PyTree]:
+    """`writing`, which gives the operand as the replicas have combined it."""
+    with writing([cell], operand) as frame:
+        yield frame.agreed(cell, operand) if frame else operand
+
+
+def update_in_place(cells: Sequence[Cell], donating: ArrayFunction, *operands: PyTree) -> None:
     """Sets the cells to `donating(their values, *operands)`, inside `writing`."""
-    if frame is None and not may_donate():
-        old = [copy_of(load(cell, None)) for cell in cells]
+    if current_frame():
+        old = list(map(load, cells))
     else:
-        for cell in cells if frame is None else ():
-            cell.owned()
-        old = [load(cell, frame) for cell in cells]
+        old = [
+            x.placement.to_value(x.owned() if may_donate() else copy_of(x.stored())) for x in cells
+        ]
     for cell, value in zip(cells, donating(old, *operands), strict=True):
-        store(cell, value, frame)
+        store(cell, value)
 
 
 def place(cell: Cell, placement: Placement, value: jax.Array) -> None:
@@ -135,4 +138,4 @@ def move(cell: Cell, placement: Placement) -> None:
         place(cell, placement, frame.load(cell))
     else:
         with eagerly():
-            cell.place(placement, load(cell, None))
+            cell.place(placement, load(cell))

@@ -94,7 +94,7 @@ class Function:
                 signature.append(_type_of(leaf))
                 if not fits(leaf):
                     check_arguments_fit(args, kwargs, is_variable)
-            elif _is_option(leaf):
+            elif isinstance(leaf, bool | str | bytes):
                 signature.append(leaf)
             else:
                 objects.append(_identity(leaf))
@@ -148,13 +148,11 @@ class _Compiled:
         updated = self._updated = [cell for cell in program.reads if cell in written]
         only_read = self._only_read = [cell for cell in program.reads if cell not in written]
         writes = self._writes = list(dict.fromkeys([*updated, *program.writes]))
-        self._all = sorted({*written, *only_read}, key=id)
+        self._all = [*writes, *only_read]
 
         def tfl_function(old: Arrays, read: Arrays, captured: Arrays, arguments: Arrays) -> PyTree:
             stored = dict(zip([*updated, *only_read], [*old, *read], strict=True))
-            outputs, new = program.run(
-                [stored[cell] for cell in program.reads], captured, arguments
-            )
+            outputs, new = program.run([stored[x] for x in program.reads], captured, arguments)
             # XLA gives each donated buffer to the first output of its type, so these come first.
             by_cell = dict(zip(program.writes, new, strict=True))
             return [by_cell[cell] for cell in writes], outputs
@@ -177,10 +175,7 @@ class _Compiled:
     def call_transformed(self, arguments: Arrays) -> PyTree:
         """Under a tape, `vmap` or `grad`, which may keep the old values: nothing is donated."""
         with locked(self._all):
-            old, read = (
-                list(map(peek_stored, self._updated)),
-                list(map(peek_stored, self._only_read)),
-            )
+            old, read = ([peek_stored(x) for x in xs] for xs in (self._updated, self._only_read))
             for cell in self._updated if _tracing.only_tapes_listen() else self._all:
                 cell.share()
             new, outputs = self._run(False, old, read, arguments)
@@ -211,9 +206,7 @@ class _Compiled:
                 cell.awaits_callback = False
 
     def lower(self, arguments: Arrays, donate: bool) -> jax.stages.Lowered:
-        old, read = (
-            [cell.stored() for cell in cells] for cells in (self._updated, self._only_read)
-        )
+        old, read = ([x.stored() for x in cells] for cells in (self._updated, self._only_read))
         return self._jitted[bool(donate)].lower(old, read, self._captured, arguments)
 
 
@@ -228,10 +221,6 @@ def _type_of(leaf: object) -> AbstractValue:
         if "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from error
         raise
-
-
-def _is_option(leaf: object) -> bool:
-    return isinstance(leaf, bool | str | bytes)
 
 
 class _ById:

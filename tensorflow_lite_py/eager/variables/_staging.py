@@ -79,7 +79,7 @@ def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> S
     stand_ins = [x for x in jaxpr.consts if isinstance(x, StandIn)]
     for stand_in in stand_ins:
         if frame.entries.get(stand_in.cell) is not stand_in:
-            stand_in.full_lower()  # it slipped past the frame, so might mean a value written since
+            stand_in.refuse()  # no interceptor replaced it, so it would miss an earlier write
     return Staged(jaxpr, list(dict.fromkeys(x.cell for x in stand_ins)), *found[0])
 
 

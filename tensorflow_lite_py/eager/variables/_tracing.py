@@ -1,4 +1,4 @@
-"""Everything that depends on JAX's `Trace` protocol, which changes between releases.
+"""Implements JAX's `Trace` protocol, which changes between releases.
 
 An `Interceptor` is a trace with no tracer class: it sees every primitive, while values stay what
 they were. A `StandIn` is how a Variable gets into a jaxpr that JAX may cache.
@@ -52,14 +52,16 @@ class StandIn(jax.core.Tracer):
     def lifted(self, trace: Trace) -> jax.Array:
         return trace.stage_value(self)
 
-    def full_lower(self) -> NoReturn:
-        """Called when the stand-in is about to be computed with: nothing replaced it."""
+    def refuse(self) -> NoReturn:
+        """For a stand-in that is about to be computed with, because nothing replaced it."""
         raise TypeError(
             f"A function given to jax.jit, scan, cond or the like closes over "
             f"{self.cell.label}. JAX caches such functions, so it would miss later "
             "assignments. Wrap the outermost call in tfl.function, or pass the Variable as an "
             "argument."
         )
+
+    full_lower = refuse  # JAX calls it on each operand of an op that is about to run
 
 
 _NEVER_CURRENT = jax.core.Trace()
@@ -97,7 +99,7 @@ class Interceptor(jax.core.Trace):
         if StandIn not in map(type, operands):
             return operands
         with under(self):
-            return [(x.read or x.full_lower)() if type(x) is StandIn else x for x in operands]
+            return [(x.read or x.refuse)() if type(x) is StandIn else x for x in operands]
 
     def stage_value(self, value: jax.Array) -> jax.Array:
         (value,) = self._resolved([value])
@@ -208,7 +210,7 @@ def alias(value: Any, trace: Trace) -> jax.Array:
             return jnp.copy(value)
     sharding = value.sharding
     pieces = [value] if sharding.num_devices == 1 else [x.data for x in value.addressable_shards]
-    return type(value)(value.aval, sharding, pieces, value.committed, True)
+    return type(value)(value.aval, sharding, pieces, value.committed, True)  # skips its checks
 
 
 _JAXPRS = core.Jaxpr, core.ClosedJaxpr

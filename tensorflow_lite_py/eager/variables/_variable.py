@@ -17,7 +17,7 @@ from ...sparse._indexed_slices import IndexedSlices, is_sparse
 from ...sparse._lookup import borrowed
 from .. import _callers
 from . import _access
-from ._access import writing
+from ._access import writing, writing_one
 from ._cell import Cell
 from ._frame import current_frame, eagerly
 from ._operators import ActsAsArray
@@ -71,9 +71,8 @@ class Variable(ActsAsArray):
 
     def assign(self, value: Any) -> Variable:
         """Replaces the value with one of the same shape and dtype. Returns the Variable."""
-        cell, value = self._cell, _checked(self._cell, value, "value")
-        with writing([cell], value) as frame:
-            _access.store(cell, frame.agreed(cell, value) if frame else value, frame, shared=True)
+        with writing_one(self._cell, _checked(self._cell, value, "value")) as agreed:
+            _access.store(self._cell, agreed, shared=True)
         return self
 
     def assign_add(self, delta: Any) -> Variable:
@@ -92,9 +91,8 @@ class Variable(ActsAsArray):
                 f"{type(sparse_delta).__name__}."
             )
         self._cell.check_type(sparse_delta, "sparse_delta")
-        with writing([self._cell], sparse_delta) as frame:
-            rows = frame.agreed(self._cell, sparse_delta) if frame else sparse_delta
-            _access.update_in_place([self._cell], frame, _add_in_place, rows)
+        with writing_one(self._cell, sparse_delta) as rows:
+            _access.update_in_place([self._cell], _add_in_place, rows)
         return self
 
     def __getitem__(self, index: Any) -> jax.Array:
@@ -135,10 +133,8 @@ class Variable(ActsAsArray):
         return self.__copy__()
 
     def _combine(self, function: Callable[..., jax.Array], delta: ArrayLike) -> Variable:
-        cell, delta = self._cell, _checked(self._cell, delta, "delta")
-        with writing([cell], delta) as frame:
-            delta = frame.agreed(cell, delta) if frame else delta
-            _access.store(cell, function(_access.load(cell, frame), delta), frame)
+        with writing_one(self._cell, _checked(self._cell, delta, "delta")) as agreed:
+            _access.store(self._cell, function(_access.load(self._cell), agreed))
         return self
 
 

@@ -1,0 +1,86 @@
+"""Traces the work in a rewritten program back to tables, and to the step's own equations."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax import lax
+
+from ... import kernels
+from ..._jaxprs import Site
+from .._interpreter import is_cheaper_dense
+from ..rules import RULES
+from ..rules._lookups import SCATTERS
+from ._blame import blame
+from ._report import TableReport
+from ._survey import Lineage, Survey, Use, loops_around
+
+_Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
+
+
+class Costs:
+    def __init__(self, as_written: Survey, as_run: Survey) -> None:
+        self._with_inputs = {x.array.family for x in as_written.uses if x.array.inputs}
+        # What the pass makes of an equation has that equation's traceback.
+        self._origins: dict[int, list[tuple[int, Use]]] = defaultdict(list)
+        for order, use in enumerate(as_written.uses):
+            self._origins[id(use.site[-1].source_info.traceback)].append((order, use))
+        # A gradient is made whole by a write into zeros, which is blamed on the op that needed it.
+        # Arithmetic on it that a rule could have done by rows is only a consequence.
+        by_rows = RULES.keys() - SCATTERS
+        dense = [x for x in as_run.writes if not x.array.inputs]
+        dense += [x for x in as_run.work if x.array.inputs or x.site[-1].primitive not in by_rows]
+        self._uses = list(map(self._by_table, (as_written.lookups, as_run.writes, dense)))
+
+    def report(self, name: str, family: Lineage, table: jax.Array) -> TableReport:
+        lookups, writes, dense = (x[family] + x[table.shape] for x in self._uses)
+        height, gradients = table.shape[0], _gradients(writes)
+        touched = max((x.slots for x in gradients), default=sum(x.slots for x in lookups))
+        sized = (x for x in lookups + (gradients if dense else []) if isinstance(x.slots, int))
+        small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
+        counts = name, min(max([touched, *small]), height), height
+        if small:
+            return TableReport(*counts, sparse=False, small=True)
+        if dense:
+            return TableReport(*counts, False, False, *blame(self._cause(dense, family)))
+        slow_writes = bool(writes) and kernels.writes_whole_table(table.dtype)
+        return TableReport(*counts, sparse=True, slow_writes=slow_writes)
+
+    def _by_table(self, uses: Iterable[Use]) -> dict[_Key, list[Use]]:
+        found: dict[_Key, list[Use]] = defaultdict(list)
+        for use in uses:
+            if not (keys := {use.array.family} & self._with_inputs):
+                origins = (x for _, x in self._origins_of(use) if x.shape[0] == use.shape[0])
+                keys = {x.array.family for x in origins} & self._with_inputs
+            # A gradient that is returned, not applied, has no tie to its table but the shape.
+            for key in keys or ([use.shape] if use.slots else []):
+                found[key].append(use)
+        return found
+
+    def _origins_of(self, use: Use) -> list[tuple[int, Use]]:
+        found = (self._origins.get(id(eqn.source_info.traceback)) for eqn in reversed(use.site))
+        return next(filter(None, found), [])
+
+    def _cause(self, dense: Sequence[Use], family: Lineage) -> Site:
+        """The first dense op, unless it is only a cast for a later one."""
+        ranked = []
+        for use in dense:
+            op, origins = use.site[-1].primitive, self._origins_of(use)
+            origins = [x for x in origins if x[1].array.family is family] or origins
+            # An op shares its traceback with its derivative, and with the others of one jnp call.
+            alike = [x for x in origins if x[1].site[-1].primitive is op]
+            for order, origin in alike[:1] or origins[-1:]:
+                is_cast = origin.site[-1].primitive is lax.convert_element_type_p
+                ranked.append((is_cast, order, origin.site))
+        return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
+
+
+def _gradients(writes: Sequence[Use]) -> list[Use]:
+    """Each update of a table, and each gradient that is made whole, with all of its slots."""
+    made: dict[Lineage, Use] = {}
+    for write in (x for x in writes if not x.array.inputs):
+        repeats = math.prod(loop.params["length"] for loop in loops_around(write))
+        earlier = made[write.array].slots if write.array in made else 0
+        made[write.array] = write._replace(slots=earlier + write.slots * repeats)
+    return [*made.values(), *(x for x in writes if x.site[-1].primitive in kernels.WRITES)]
