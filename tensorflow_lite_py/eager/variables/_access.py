@@ -24,7 +24,7 @@ def is_eager() -> bool:
 
 def read(cell: Cell) -> jax.Array:
     """The value, to keep: later updates do not change it."""
-    if not is_eager():
+    if current_frame():
         return peek(cell)
     with cell.lock:
         value = peek(cell)
