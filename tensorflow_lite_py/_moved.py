@@ -1,11 +1,15 @@
-"""Pickles name the module of each class, so a module that moves stays known by its old name."""
+"""Pickles name the module of each class and function, so one that moves keeps its old name too."""
 
 import sys
 
 _NEW_NAMES = {
+    "autodiff._explain": "autodiff.explain._explain",
     "autodiff._report": "autodiff.explain._report",
+    "eager._checkpoint": "eager.checkpoints._checkpoint",
+    "eager._checkpoint_folders": "eager.checkpoints._folders",
     "eager._function": "eager.variables._function",
     "eager._placement": "eager.variables._placement",
+    "eager._tape": "eager.tape._tape",
     "eager._variable": "eager.variables._variable",
 }
 

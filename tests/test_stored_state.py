@@ -94,3 +94,16 @@ def test_pickles_that_name_the_packages_of_eager_mode():
     variable, local, function, report = unpickled("objects_v2.pickle")
     assert (variable.tolist(), local, function(-2.0)) == ([1, 2], 5, 2)
     assert (local.trainable, report.tables[0].rows) == (False, 100)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("autodiff._explain", "explain"),
+        ("eager._checkpoint", "save_checkpoint"),
+        ("eager._checkpoint_folders", "latest_checkpoint"),
+        ("eager._tape", "GradientTape"),
+    ],
+)
+def test_a_pickled_reference_to_a_public_name(module, name):
+    assert pickle.loads(f"ctensorflow_lite_py.{module}\n{name}\n.".encode()) is getattr(tfl, name)
