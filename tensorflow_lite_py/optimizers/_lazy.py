@@ -48,7 +48,10 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         if not tables:
             return marked(updates, state, params, **extra_args)
         if any(is_batched(gradients[i]) for i in tables):
-            raise ValueError("This IndexedSlices has batch axes. Call update under the same vmap.")
+            raise ValueError(
+                "This IndexedSlices has batch axes. Add it up with its .sum(0) or .mean(0), or "
+                "call update under the same vmap."
+            )
         try:
             tx = sparse(optax.GradientTransformationExtraArgs(inner.init, marked))
             return tx.update(updates, state, params, **extra_args)
@@ -87,8 +90,9 @@ def _marked_update(
     for name, _ in held_gradients(state):
         refusals = dict.fromkeys(
             with_rows,
-            f"lazy cannot run {name}, which holds gradients back for a later step. Add the "
-            "micro-batches' IndexedSlices up instead, or use tfl.optimizers.sparse.",
+            f"lazy cannot run {name}, which holds gradients back for a later step. Stack the "
+            "micro-batches' IndexedSlices with lax.map and call their .sum(0) or .mean(0) instead, "
+            "or use tfl.optimizers.sparse.",
         )
     if refused := [refusals[i] for i in tables if i in refusals]:
         raise ValueError(refused[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import kernels
-from .._arrays import PyTree, as_ids, is_array, promoting, vary_alike
+from .._arrays import PyTree, as_ids, is_array, is_inexact, promoting, vary_alike
 from ._sealed import REMEDY, is_sealed, seal, unseal
 from ._summands import Summands
 
@@ -114,6 +116,27 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         merged = self.coalesce()  # rounding does not distribute over a sum
         return with_values(merged, merged.values.astype(dtype))
 
+    def sum(self, axis: int | Sequence[int]) -> IndexedSlices:
+        """Adds up over batch axes, such as a stack of micro-batches' gradients from `scan`.
+
+        >>> gradient = tfl.grad(lambda table, ids: table[ids].sum())
+        >>> stack = jax.lax.map(lambda ids: gradient(jnp.ones(3), ids), jnp.array([[0], [2], [2]]))
+        >>> stack.sum(0).to_dense().tolist()
+        [1.0, 0.0, 2.0]
+        """
+        return showing_overflow(_into_slots(self, self._batch_axes(axis)))
+
+    def mean(self, axis: int | Sequence[int]) -> IndexedSlices:
+        """`sum`, divided by the size of those axes."""
+        axes = self._batch_axes(axis)
+        if not (count := math.prod(self.shape[axis] for axis in axes)):
+            raise ValueError(f"An IndexedSlices of shape {self.shape} has no mean over {axis}.")
+        total = _into_slots(self, axes)
+        if not (is_inexact(self) and self.dtype.itemsize < 4):
+            return total / count
+        wide = merged_wide(total)  # in 16 bits, the sum could overflow and a share could vanish
+        return with_values(wide, (wide.values / count).astype(self.dtype))
+
     def __add__(self, other: IndexedSlices | ArrayLike) -> Any:
         if isinstance(other, IndexedSlices):
             if other.shape != self.shape:
@@ -177,6 +200,16 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         if isinstance(slices._sealed, jax.Array) and not is_sealed(slices._sealed):
             raise TypeError(f"A function was mapped over an IndexedSlices' indices: {REMEDY}.")
         return slices
+
+    def _batch_axes(self, axis: int | Sequence[int]) -> tuple[int, ...]:
+        rank = len(self.shape) - len(self.dense_shape)
+        axes = None if axis is None else normalize_axis_tuple(axis, len(self.shape), "axis")
+        if axes is None or max(axes, default=-1) >= rank:
+            raise ValueError(
+                f"axis must name batch axes, which scan and vmap put in front, but is {axis}, and "
+                f"this IndexedSlices of shape {self.shape} has {rank}. Call .to_dense() first."
+            )
+        return axes
 
     def _check_whole(self) -> None:
         if not (is_sealed(self._sealed) and is_array(self._values)):
@@ -288,6 +321,20 @@ def _over_batch(function: Callable[..., PyTree], ids: jax.Array) -> Callable[...
     for _ in ids.shape[:-1]:
         function = jax.vmap(function)
     return function
+
+
+@partial(jax.jit, static_argnames="axes")
+def _into_slots(slices: IndexedSlices, axes: tuple[int, ...]) -> IndexedSlices:
+    """Those batch axes become further slots."""
+    rank = slices.indices.ndim - 1
+    first = rank - len(axes)
+    ids, values = (
+        jax.lax.collapse(
+            jnp.moveaxis(kernels.unsplit(x), axes, range(first, rank)), first, rank + 1
+        )
+        for x in (slices.indices, slices.values)
+    )
+    return from_rows(ids, values, slices.dense_shape)
 
 
 @jax.jit

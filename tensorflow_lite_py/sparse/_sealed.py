@@ -15,7 +15,10 @@ from jax.extend.random import define_prng_impl
 
 from ..kernels import saturate_ids
 
-REMEDY = "wrap stock optax transforms in tfl.optimizers.sparse(...), or call .to_dense()"
+REMEDY = (
+    "wrap stock optax transforms in tfl.optimizers.sparse(...), add up a loop's gradients by "
+    "stacking them as its outputs and calling their own .sum(0) or .mean(0), or call .to_dense()"
+)
 
 
 def _refuse(*_: object) -> NoReturn:

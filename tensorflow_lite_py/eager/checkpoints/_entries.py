@@ -96,7 +96,9 @@ def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: 
         new = description(entries[name])
         shape = tuple(new["shape"])
         has_grown = partial and old.shape and shape[1:] == old.shape[1:] and shape > old.shape
-        if new["dtype"] != old.dtype or not (shape == old.shape or has_grown):
+        # The dtype of an IndexedSlices' indices ends in advice, whose wording is not fixed.
+        is_retyped = new["dtype"].partition(": ")[0] != old.dtype.partition(": ")[0]
+        if is_retyped or not (shape == old.shape or has_grown):
             problems.append(
                 f"{name!r} was saved as {old.dtype}{list(old.shape)}, "
                 f"but is {new['dtype']}{new['shape']}"

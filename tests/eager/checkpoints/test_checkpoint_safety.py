@@ -3,6 +3,7 @@
 DAMAGES sets how many damaged checkpoints are tried.
 """
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -145,3 +146,16 @@ def test_partial_allows_nothing_else(tmp_path, state):
     tfl.save_checkpoint(tmp_path, 0, {"table": jnp.ones((4, 2))})
     with pytest.raises(ValueError, match="does not match"):
         tfl.restore_checkpoint(tmp_path, state, partial=True)
+
+
+def test_indexed_slices_that_were_saved_with_other_advice_in_their_dtype(tmp_path):
+    tfl.save_checkpoint(tmp_path, 1, tfl.IndexedSlices(jnp.array([3.0]), [1], (2,)))
+    manifest = json.loads((path := tmp_path / "1/manifest/metadata").read_text())
+    (indices,) = (entry for entry in manifest["entries"] if entry["name"] == "indices")
+    indices["dtype"] = (
+        "key<indices of an IndexedSlices: wrap stock optax transforms in "
+        "tfl.optimizers.sparse(...), or call .to_dense()>"
+    )
+    path.write_text(json.dumps(manifest))
+    restored = tfl.restore_checkpoint(tmp_path, tfl.IndexedSlices(jnp.zeros(1), [0], (2,)))
+    assert restored.to_dense().tolist() == [0, 3]
