@@ -3,7 +3,7 @@
 import operator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, singledispatch
-from typing import Any, Literal, cast
+from typing import Any, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,10 @@ from .._arrays import (
     concrete,
     is_array,
     summing_dtype,
-    widen,
 )
 from .._norms import shrink_to_norm
-
-Combiner = Literal["sum", "mean", "sqrtn"]
+from . import _combiners
+from ._combiners import Combiner
 
 
 @singledispatch
@@ -59,13 +58,7 @@ def embedding_lookup(
     ids, padding_id, max_norm = as_values((ids, padding_id, max_norm))
     with borrowed(table) as table:
         table, ids, padding_id = _checked(table, ids, padding_id)
-        if max_norm is not None:
-            as_floats(table, "table")
-            check_not_negative(max_norm, "max_norm")
-            if np.ndim(max_norm) != 0:
-                raise ValueError(f"max_norm must be a scalar, got shape {np.shape(max_norm)}.")
-        rows = _lookup(table, ids, padding_id)
-        return rows if max_norm is None else _shrink(rows, max_norm, ids.ndim)
+        return _shrunk(_lookup(table, ids, padding_id), max_norm, ids.ndim)
 
 
 def embedding_bag(
@@ -77,20 +70,23 @@ def embedding_bag(
     padding_id: int | None = None,
     segment_ids: ArrayLike | None = None,
     num_segments: int | None = None,
+    max_norm: ArrayLike | None = None,
 ) -> jax.Array:
     """Looks up bags of ids and combines each bag into one row. An empty bag gives zeros.
 
     With weights `w`, `"sum"` is `Σ w·row`, `"mean"` divides that by `Σ w`, and `"sqrtn"` divides
-    it by `√(Σ w²)`.
+    it by `√(Σ w²)`. `"max"` takes no weights, and gives each column's gradient to its first
+    maximum.
 
     Args:
         table: `[rows, ...]` floats.
         ids: `[..., width]`, a bag along the last axis; or `[n]` with `segment_ids`.
         weights: one for each id; 1 by default. They get gradients too.
-        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`.
         padding_id: an id that is left out of its bag.
         segment_ids: `[n]`, the bag of each id, in any order.
         num_segments: the number of bags. Needed when `segment_ids` is traced.
+        max_norm: rows with a larger L2 norm are scaled down to it before they are combined.
 
     Returns:
         One row for each bag, in the table's dtype.
@@ -99,14 +95,16 @@ def embedding_bag(
     >>> tfl.embedding_bag(table, [[1, 2], [0, -1]], combiner="mean", padding_id=-1).tolist()
     [[4.0], [1.0]]
     """
-    ids, weights, padding_id, segment_ids, num_segments = as_values(
-        (ids, weights, padding_id, segment_ids, num_segments)
+    ids, weights, padding_id, segment_ids, num_segments, max_norm = as_values(
+        (ids, weights, padding_id, segment_ids, num_segments, max_norm)
     )
     with borrowed(table) as table:
         table, ids, padding_id = _checked(table, ids, padding_id)
         as_floats(table, "table")
-        if combiner not in ("sum", "mean", "sqrtn"):
-            raise ValueError(f"combiner must be 'sum', 'mean' or 'sqrtn', got {combiner!r}.")
+        if combiner not in get_args(Combiner):
+            raise ValueError(f"combiner must be 'sum', 'mean', 'sqrtn' or 'max', got {combiner!r}.")
+        if combiner == "max" and (weights is not None or jnp.iscomplexobj(table)):
+            raise ValueError("The combiner 'max' needs a real table, and takes no weights.")
         if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
             raise ValueError(
                 f"weights must have the shape of ids, {ids.shape}, got {np.shape(weights)}."
@@ -119,15 +117,17 @@ def embedding_bag(
             raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
         shares = None
         if weights is not None or combiner != "sum":
-            shares = _shares(ids, weights, padding_id, summing_dtype(table.dtype))
+            shares = _combiners.shares_of(ids, weights, padding_id, summing_dtype(table.dtype))
         weights = None if weights is None else shares
-        if segment_ids is None and ids.size != 0:
+        if segment_ids is None and ids.size != 0 and max_norm is None and combiner != "max":
             sums = kernels.sum_bags(table, kernels.lookup_ids(ids, len(table), padding_id), weights)
         else:
-            rows = _lookup(table, ids, padding_id)
-            sums = _sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
-        if combiner != "sum":
-            sums = _divide(sums, shares, combiner, segment_ids, num_segments)
+            rows = _shrunk(_lookup(table, ids, padding_id), max_norm, ids.ndim)
+            if combiner == "max":
+                rows = _combiners.only_maxima(rows, shares, segment_ids, num_segments)
+            sums = _combiners.sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
+        if combiner in ("mean", "sqrtn"):
+            sums = _combiners.divide(sums, shares, combiner, segment_ids, num_segments)
         return sums.astype(table.dtype)
 
 
@@ -187,45 +187,16 @@ def _lookup(table: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Arr
     return kernels.look_up(table, kernels.lookup_ids(ids, len(table), padding_id))
 
 
+def _shrunk(rows: jax.Array, max_norm: ArrayLike | None, id_axes: int) -> jax.Array:
+    if max_norm is None:
+        return rows
+    as_floats(rows, "table")
+    check_not_negative(max_norm, "max_norm")
+    if np.ndim(max_norm) != 0:
+        raise ValueError(f"max_norm must be a scalar, got shape {np.shape(max_norm)}.")
+    return _shrink(rows, max_norm, id_axes)
+
+
 @partial(jax.jit, static_argnames="id_axes")
 def _shrink(rows: jax.Array, max_norm: ArrayLike, id_axes: int) -> jax.Array:
     return shrink_to_norm(rows, max_norm, tuple(range(id_axes, rows.ndim)))
-
-
-@partial(jax.jit, static_argnames=("padding_id", "dtype"))
-def _shares(
-    ids: jax.Array, weights: jax.Array | None, padding_id: int | None, dtype: np.dtype
-) -> jax.Array:
-    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
-    return (
-        shares if padding_id is None else jnp.where(kernels.is_padding(ids, padding_id), 0, shares)
-    )
-
-
-@partial(jax.jit, static_argnames=("id_axes", "num_segments"))
-def _sum_rows(
-    rows: jax.Array,
-    weights: jax.Array | None,
-    id_axes: int,
-    segment_ids: jax.Array | None,
-    num_segments: int | None,
-) -> jax.Array:
-    rows = widen(rows) if weights is None else widen(rows) * kernels.per_row(weights, rows)
-    if segment_ids is None:
-        return rows.sum(id_axes - 1)
-    return jax.ops.segment_sum(kernels.unsplit(rows), kernels.unsplit(segment_ids), num_segments)
-
-
-@partial(jax.jit, static_argnames=("combiner", "num_segments"))
-def _divide(
-    sums: jax.Array,
-    shares: jax.Array,
-    combiner: Combiner,
-    segment_ids: jax.Array | None,
-    num_segments: int | None,
-) -> jax.Array:
-    terms = shares if combiner == "mean" else shares * shares
-    totals = kernels.per_row(_sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
-    divisors = jnp.where(totals == 0, 1, totals)
-    divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
-    return sums * jnp.where(totals == 0, 0, 1 / divisors)

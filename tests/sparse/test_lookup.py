@@ -147,3 +147,55 @@ def test_ids_that_are_no_array_of_integers_are_refused_by_name(ids):
 def test_a_list_of_tables_is_refused(shard):
     with pytest.raises(TypeError, match="list of tables"):
         tfl.embedding_lookup([shard(np.ones((2, 2)))], [0])
+
+
+def as_segments(ids):
+    """The same bags, flat and in another order."""
+    rows, columns = (x.T.ravel() for x in np.indices(ids.shape))
+    return ids[rows, columns], {"segment_ids": rows, "num_segments": len(ids)}
+
+
+@pytest.mark.parametrize("layout", [lambda ids: (ids, {}), as_segments])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_max_bags_give_the_gradient_to_the_first_maximum(layout, dtype):
+    table = np.array([[-1, -5], [-1, -2], [-3, -np.inf], [np.nan, 0]], np.float32)
+    ids, bags = layout(np.array([[1, 0, 1], [-1, 2, -1], [-1, -1, -1], [0, 3, 0]]))
+
+    def maxima(table):
+        return tfl.embedding_bag(table, ids, combiner="max", padding_id=-1, **bags)
+
+    table = jnp.asarray(table, dtype)
+    assert maxima(table).dtype == dtype
+    assert_close(jax.jit(maxima)(table), np.array([[-1, -2], [-3, -np.inf], [0, 0], [np.nan, 0]]))
+    gradient = tfl.grad(lambda table: maxima(table).sum(), sparse=True)(table)
+    assert gradient.to_dense().tolist() == [[0, 0], [1, 1], [1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("combiner", [*COMBINERS, "max"])
+def test_max_norm_applies_to_each_row_of_a_bag(combiner):
+    ids = np.array([[1, 5, -1], [7, 7, 2], [-1, -1, -1]])
+
+    def bags(table, ids=ids, **options):
+        return tfl.embedding_bag(table, ids, combiner=combiner, padding_id=-1, **options)
+
+    def shrunk(table):
+        return table * jnp.minimum(1, 1.2 / jnp.linalg.norm(table, axis=1, keepdims=True))
+
+    flat, segments = as_segments(ids)
+    expected = bags(shrunk(TABLE))
+    assert not np.allclose(bags(TABLE), expected)
+    assert_close(bags(TABLE, flat, max_norm=1.2, **segments), expected)
+    assert_close(
+        tfl.value_and_grad(lambda t: jnp.sin(bags(t, max_norm=1.2)).sum(), sparse=True)(TABLE),
+        jax.value_and_grad(lambda t: jnp.sin(bags(shrunk(t))).sum())(TABLE),
+    )
+
+
+def test_max_bags_at_the_edges():
+    def maxima(ids, **options):
+        return tfl.embedding_bag(TABLE, ids, combiner="max", **options)
+
+    assert maxima(np.zeros((2, 0), int)).tolist() == [[0, 0, 0]] * 2
+    assert np.isnan(jax.jit(maxima)(np.array([[1, 99]]))).all()
+    with pytest.raises(ValueError, match="takes no weights"):
+        maxima([[1]], weights=[[1.0]])

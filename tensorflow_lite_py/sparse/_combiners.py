@@ -1,0 +1,79 @@
+"""Combines the rows of each bag. A bag is the last axis of the ids, or one of `segment_ids`."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .. import kernels
+from .._arrays import widen
+
+Combiner = Literal["sum", "mean", "sqrtn", "max"]
+
+_NO_PRIORITY = np.iinfo(np.int32).min
+
+
+@partial(jax.jit, static_argnames=("padding_id", "dtype"))
+def shares_of(
+    ids: jax.Array, weights: jax.Array | None, padding_id: int | None, dtype: np.dtype
+) -> jax.Array:
+    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
+    return (
+        shares if padding_id is None else jnp.where(kernels.is_padding(ids, padding_id), 0, shares)
+    )
+
+
+@partial(jax.jit, static_argnames=("id_axes", "num_segments"))
+def sum_rows(
+    rows: jax.Array,
+    weights: jax.Array | None,
+    id_axes: int,
+    segment_ids: jax.Array | None,
+    num_segments: int | None,
+) -> jax.Array:
+    rows = widen(rows) if weights is None else widen(rows) * kernels.per_row(weights, rows)
+    if segment_ids is None:
+        return rows.sum(id_axes - 1)
+    return jax.ops.segment_sum(kernels.unsplit(rows), kernels.unsplit(segment_ids), num_segments)
+
+
+@partial(jax.jit, static_argnames=("combiner", "num_segments"))
+def divide(
+    sums: jax.Array,
+    shares: jax.Array,
+    combiner: Combiner,
+    segment_ids: jax.Array | None,
+    num_segments: int | None,
+) -> jax.Array:
+    terms = shares if combiner == "mean" else shares * shares
+    totals = kernels.per_row(sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
+    divisors = jnp.where(totals == 0, 1, totals)
+    divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
+    return sums * jnp.where(totals == 0, 0, 1 / divisors)
+
+
+@partial(jax.jit, static_argnames="num_segments")
+def only_maxima(
+    rows: jax.Array, shares: jax.Array, segment_ids: jax.Array | None, num_segments: int | None
+) -> jax.Array:
+    """`rows`, with zeros for all but each bag's first maximum in each column. NaN is largest."""
+    axis = shares.ndim - 1
+    if rows.size == 0 or num_segments == 0:
+        return rows
+    if segment_ids is not None:
+        rows, shares, segment_ids = map(kernels.unsplit, (rows, shares, segment_ids))
+
+    def largest_in_bag(x: jax.Array) -> jax.Array:
+        if segment_ids is None:
+            return x.max(axis, keepdims=True)
+        return jax.ops.segment_max(x, segment_ids, num_segments)[segment_ids]
+
+    fixed, counts = widen(lax.stop_gradient(rows)), kernels.per_row(shares > 0, rows)
+    has_nan = largest_in_bag(jnp.isnan(fixed).astype(jnp.int32)) > 0
+    best = largest_in_bag(jnp.where(counts, fixed, -jnp.inf))
+    is_best = counts & jnp.where(has_nan, jnp.isnan(fixed), fixed == best)
+    priority = jnp.where(is_best, ~lax.broadcasted_iota(jnp.int32, rows.shape, axis), _NO_PRIORITY)
+    return jnp.where(is_best & (priority == largest_in_bag(priority)), rows, 0)
