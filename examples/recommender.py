@@ -25,6 +25,7 @@ OPTIMIZER = optax.chain(
     tfl.optimizers.clip_by_global_norm(300.0),
     tfl.optimizers.sparse_adagrad(0.1),
 )
+ROUNDING_OPTIMIZER = tfl.optimizers.stochastic_rounding(OPTIMIZER)
 PRECISION = tfl.metrics.PrecisionAtK(10)
 
 
@@ -37,13 +38,22 @@ def init(key: jax.Array, users: int, items: int) -> Params:
     }
 
 
+def optimizer_for(params: Params) -> optax.GradientTransformation:
+    return OPTIMIZER if params["items"].dtype == jnp.float32 else ROUNDING_OPTIMIZER
+
+
+def rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return table[ids].astype(jnp.float32)
+
+
 def loss(params: Params, batch: Batch) -> jax.Array:
     """A softmax over each user's liked item and some random ones that the batch shares."""
     users, liked, others = batch
-    user, good, bad = params["users"][users], params["items"][liked], params["items"][others]
-    good_score = (user * good).sum(1) + params["bias"][liked]
-    scores = jnp.column_stack([good_score, user @ bad.T + params["bias"][others]])
-    penalty = sum((rows**2).sum() for rows in (user, good, bad))
+    user = rows(params["users"], users)
+    good, bad = rows(params["items"], liked), rows(params["items"], others)
+    good_score = (user * good).sum(1) + rows(params["bias"], liked)
+    scores = jnp.column_stack([good_score, user @ bad.T + rows(params["bias"], others)])
+    penalty = sum((x**2).sum() for x in (user, good, bad))
     return (jax.nn.logsumexp(scores, 1) - good_score).sum() + L2 * penalty
 
 
@@ -52,7 +62,7 @@ def step(
     params: Params, state: optax.OptState, batch: Batch
 ) -> tuple[Params, optax.OptState, jax.Array]:
     value, gradients = tfl.value_and_grad(loss, sparse=True)(params, batch)
-    updates, state = OPTIMIZER.update(gradients, state)
+    updates, state = optimizer_for(params).update(gradients, state, params)
     return optax.apply_updates(params, updates), state, value / len(batch[0])
 
 
@@ -65,7 +75,7 @@ def batches(likes: ratings.Likes, seed: int, epoch: int) -> Iterator[Batch]:
 
 @jax.jit
 def scores_for(params: Params, users: jax.Array) -> jax.Array:
-    return params["users"][users] @ params["items"].T + params["bias"]
+    return rows(params["users"], users) @ params["items"].T + params["bias"]
 
 
 def precision_at_10(likes: ratings.Likes, score: Callable[[np.ndarray], jax.Array]) -> float:
@@ -113,6 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=positive, default=40)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--plot", type=Path, default=Path("out/learning_curve.png"))
     ratings.add_flags(parser)
     flags = parser.parse_args()
@@ -123,7 +134,8 @@ def main() -> None:
         f"{len(likes.held_out):,} held out ({flags.ratings or 'MovieLens, by GroupLens'})"
     )
     params = init(jax.random.key(flags.seed), likes.users, likes.items)
-    state = OPTIMIZER.init(params)
+    params = {name: table.astype(flags.dtype) for name, table in params.items()}
+    state = optimizer_for(params).init(params)
     losses, precisions = [], []
     for epoch in (progress := trange(flags.epochs, unit="epoch")):
         values = []

@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import tensorflow_lite_py as tfl
@@ -31,6 +32,20 @@ def test_adagrad(rowwise):
     state = restored("rowwise" if rowwise else "adagrad", tx.init({"table": jnp.zeros((2, 2))}))
     updates, _ = tx.update({"table": jnp.full((2, 2), 4.0)}, state)
     assert_close(updates["table"], -2 * np.array([[1, 1], [0.8, 0.8]]))
+
+
+def test_ftrl():
+    """Stored after one step from 0 to -1, with a gradient of 3."""
+    tx, weight = tfl.optimizers.ftrl(1.0, initial_accumulator_value=0.0), -jnp.ones(1)
+    updates, _ = tx.update(jnp.full(1, 4.0), restored("ftrl", tx.init(weight)), weight)
+    assert_close(updates, np.array([-4 / 5]))
+
+
+def test_stochastic_rounding():
+    """Stored after one gradient of 3."""
+    tx, weight = tfl.optimizers.stochastic_rounding(optax.trace(1.0)), jnp.ones(1, jnp.bfloat16)
+    updates, state = tx.update(weight, restored("rounding", tx.init(weight)), weight)
+    assert (updates.tolist(), state.step) == ([4], 2)
 
 
 def test_metric():

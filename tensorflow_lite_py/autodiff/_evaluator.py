@@ -91,7 +91,7 @@ class Evaluator:
                 self.rows(operand, selection) if by_row else self.whole(operand)
                 for operand, by_row in zip(value.operands, value.by_row, strict=True)
             ]
-            return value.on_rows(len(selection.ids), *operands)
+            return value.on_rows(selection.ids, *operands)
         return kernels.unsplit(kernels.take_rows(self.whole(value), selection.ids))
 
     def _compute_whole(self, value: Form) -> jax.Array:

@@ -160,7 +160,7 @@ def defer(
     Args:
         eqn, operands: as the rule got them.
         by_row: for each operand, whether `on_rows` gets only those rows of it, or all of it.
-        on_rows: runs the op. It is given the number of rows, and then the operands.
+        on_rows: runs the op. It is given the rows' ids, and then the operands.
         background: of the result. A wrong one gives wrong answers; `Background()` is always safe.
         sum_of: the array and the row-sparse value, if the op adds or subtracts two such.
     """

@@ -77,6 +77,7 @@ EXACT = [
     lambda a, b, i, m: lax.switch(i[1] % 3, [lambda: a + b, lambda: jnp.zeros_like(a), lambda: a]),
     lambda a, b, i, m: jax.checkpoint(jax.jit(jnp.multiply))(a, b),
     lambda a, b, i, m: gradient(a, i, m),
+    lambda a, b, i, m: a * (lax.bitcast_convert_type(b + 0.125, jnp.uint32) >> 31),
     summed_in_scan,
     decayed_in_scan,
 ]
@@ -149,6 +150,7 @@ KEEP_SPARSE = [
     lambda a, b, i, m: a * (b + 1),
     lambda a, b, i, m: -a * i[0] / 8192,
     lambda a, b, i, m: a * jnp.arange(WIDTH),
+    lambda a, b, i, m: a * (jnp.arange(len(a)) % 3)[:, None],
     lambda a, b, i, m: jnp.tanh(abs(a) ** 2),
     lambda a, b, i, m: jnp.maximum(a, b),
     lambda a, b, i, m: jnp.clip(a, -1, 1),

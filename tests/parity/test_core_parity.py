@@ -166,3 +166,30 @@ def test_metrics(kind, rng, label_id, from_scores):
             predictions, targets, weights
         )
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("power", [-0.5, -0.25])
+def test_lazy_ftrl_is_the_sparse_op(power):
+    rng, rate, beta = np.random.default_rng(0), 0.3, 0.4
+    table = jax.numpy.asarray(floats(rng, 9, 3))
+    var, accum, linear = (tf.Variable(np.float32(x)) for x in (table, 0 * table + 0.1, 0 * table))
+    options = {"l1": 0.6, "l2_shrinkage": 0.1}
+    ftrl = tfl.optimizers.ftrl(rate, learning_rate_power=power, l2=0.2, beta=beta, **options)
+    state = (tx := tfl.optimizers.lazy(ftrl)).init(table)
+    for _ in range(4):
+        ids, rows = rng.permutation(8)[:3], floats(rng, 3, 3)
+        updates, state = tx.update(tfl.IndexedSlices(rows, ids, table.shape), state, table)
+        table = optax.apply_updates(table, updates)
+        tf.raw_ops.ResourceSparseApplyFtrlV2(
+            var=var.handle,
+            accum=accum.handle,
+            linear=linear.handle,
+            grad=rows,
+            indices=ids,
+            lr=rate,
+            l2=0.2 + beta / (2 * rate),
+            lr_power=power,
+            **options,
+        )
+    expected = [x.numpy() for x in (var, accum, linear)]
+    assert_close([table, state.sum_of_squares, state.linear], expected, 1e-4, 1e-5)

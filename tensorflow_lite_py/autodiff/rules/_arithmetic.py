@@ -35,7 +35,7 @@ def elementwise(
     if not aval.shape and not all(background.fills for background in backgrounds):
         return None  # scalars are followed only while their value is known
 
-    def on_rows(count: int, *rows: jax.Array) -> jax.Array:
+    def on_rows(ids: jax.Array, *rows: jax.Array) -> jax.Array:
         if eqn.primitive is lax.convert_element_type_p:  # its parameters hold the table's sharding
             return lax.convert_element_type(rows[0], aval.dtype)
         return bind(eqn, vary_alike(*rows))[0]
@@ -86,3 +86,9 @@ def convert(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
     if parts and aval.dtype.itemsize <= old_dtype.itemsize:  # round each sum, not its terms
         parts = (interpreter.evaluator.merged_part(x),)
     return [Rows(aval, tuple(part.map(lambda rows: rows.astype(aval.dtype)) for part in parts))]
+
+
+@rule_for(lax.bitcast_convert_type_p)
+def bitcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
+    keeps_shape = in_aval(eqn).shape == out_aval(eqn).shape
+    return elementwise(interpreter, eqn, x) if keeps_shape else None

@@ -64,7 +64,6 @@ class LazyRules:
             lax.reshape_p: self._reshape,
             lax.dot_general_p: self._dot,
             primitives.random_bits_p: _random_bits,
-            **dict.fromkeys([lax.shift_right_logical_p, lax.bitcast_convert_type_p], _on_bits),
         }
 
     def _on_touched(
@@ -77,8 +76,8 @@ class LazyRules:
                 raise ValueError(
                     f"The gradient{jax.tree_util.keystr(path)} is dense by the time it reaches "
                     "lazy, so every row would move. If weight decay or momentum comes before it, "
-                    "put the whole chain inside lazy(...). In place of MultiSteps, or of a "
-                    "stack of gradients, add their IndexedSlices up."
+                    "put the whole chain inside lazy(...). In place of MultiSteps, stack the "
+                    "micro-batches' IndexedSlices with lax.map, and call their .sum(0) or .mean(0)."
                 )
             return None
         if refusal := eqn.params["refusal"]:
@@ -173,12 +172,9 @@ def _random_bits(interpreter: Interpreter, eqn: JaxprEqn, key: Value) -> Results
     if not (inside and interpreter.is_table(aval)) or in_aval(eqn).shape:
         return None
 
-    def on_rows(count: int, key: jax.Array) -> jax.Array:
-        return bind(eqn.replace(params=eqn.params | {"shape": (count, *aval.shape[1:])}), [key])[0]
+    def on_rows(ids: jax.Array, key: jax.Array) -> jax.Array:
+        return bind(eqn.replace(params=eqn.params | {"shape": (len(ids), *aval.shape[1:])}), [key])[
+            0
+        ]
 
     return defer(eqn, [key], [False], on_rows, Background())
-
-
-def _on_bits(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-    keeps_shape = in_aval(eqn).shape == out_aval(eqn).shape
-    return _arithmetic.elementwise(interpreter, eqn, *operands) if keeps_shape else None

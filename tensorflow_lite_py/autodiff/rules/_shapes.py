@@ -8,7 +8,7 @@ from ..._arrays import vary_over
 from ..._jaxprs import in_aval, out_aval
 from ..._primitives import RELABELS
 from ...kernels import on_mesh
-from .._forms import Form, Part, Patch, Rows, Slots, Value, background_of, defer
+from .._forms import Background, Form, Part, Patch, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
 from ._registry import rule_for
@@ -26,14 +26,16 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
         moved = ((on_mesh(part.slots.ids, mesh), on_mesh(part.values, mesh)) for part in x.parts)
         return [Rows(aval, tuple(Part.of(Slots(ids), values) for ids, values in moved))]
 
-    def on_rows(count: int, rows: jax.Array) -> jax.Array:
+    def relabelled(rows: jax.Array) -> jax.Array:
         if eqn.primitive is lax.stop_gradient_p:
             return lax.stop_gradient(rows)
         return vary_over(rows, aval.manual_axis_type.varying)
 
     if isinstance(x, Rows):
-        return [Rows(aval, tuple(part.map(lambda r: on_rows(len(r), r)) for part in x.parts))]
-    return defer(eqn, [x], [bool(aval.shape)], on_rows, after_moving(x.background))
+        return [Rows(aval, tuple(part.map(relabelled) for part in x.parts))]
+    return defer(
+        eqn, [x], [bool(aval.shape)], lambda _, r: relabelled(r), after_moving(x.background)
+    )
 
 
 @rule_for(lax.broadcast_in_dim_p)
@@ -43,8 +45,8 @@ def broadcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) 
         return None
     by_row = axes[:1] == (0,) and in_aval(eqn).shape[0] == aval.shape[0]
 
-    def on_rows(count: int, rows: jax.Array) -> jax.Array:
-        return lax.broadcast_in_dim(rows, (count, *aval.shape[1:]), axes)
+    def on_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(rows, (len(ids), *aval.shape[1:]), axes)
 
     return defer(eqn, [x], [by_row], on_rows, after_moving(background_of(x, by_row)))
 
@@ -57,7 +59,20 @@ def reshape(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) ->
     if not (keeps_rows and interpreter.is_table(aval)):
         return None
 
-    def on_rows(count: int, rows: jax.Array) -> jax.Array:
-        return rows.reshape(count, *aval.shape[1:])
+    def on_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
+        return rows.reshape(len(ids), *aval.shape[1:])
 
     return defer(eqn, [x], [True], on_rows, after_moving(background_of(x)))
+
+
+@rule_for(lax.iota_p)
+def iota(interpreter: Interpreter, eqn: JaxprEqn, *sizes: Value) -> Results:
+    """Row numbers, as in a mask `arange(height) != 0`, are the ids themselves."""
+    aval = out_aval(eqn)
+    if sizes or eqn.params["dimension"] != 0 or not interpreter.is_table(aval):
+        return None
+
+    def on_rows(ids: jax.Array) -> jax.Array:
+        return lax.broadcast_in_dim(ids.astype(aval.dtype), (len(ids), *aval.shape[1:]), [0])
+
+    return defer(eqn, [], [], on_rows, Background())

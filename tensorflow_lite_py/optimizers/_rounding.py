@@ -1,0 +1,125 @@
+"""Stochastic rounding, so that steps too small for a 16-bit weight still add up.
+
+A draw is a hash of the seed, the step and the element's place. So it costs only the touched rows,
+and is the same by every route and on any number of devices.
+"""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from .. import kernels
+from .._arrays import PyTree, promoting
+from ._sparse import as_transform, sparse
+
+_EXPONENT_BITS = np.uint32(0x7F800000)
+_ODD = np.uint32(0x9E3779B1)
+
+
+class StochasticRoundingState(NamedTuple):
+    step: jax.Array
+    inner_state: optax.OptState
+
+
+def stochastic_rounding(
+    inner: optax.GradientTransformation, *, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """`inner` in float32, with each 16-bit weight rounded up or down so as to be right on average.
+
+    A bfloat16 weight of 1.0 ignores any step under 0.002. See Gupta et al., "Deep Learning with
+    Limited Numerical Precision" (2015).
+
+    Args:
+        inner: any transform that `sparse` takes. It sees float32, so has float32 state.
+        seed: with the step count, which is in the state, it decides the draws.
+
+    Returns:
+        A transform that needs the parameters, and stays sparse where `sparse(inner)` would. It
+        must come last in a chain, and its updates go straight to `optax.apply_updates`.
+
+    >>> weights = jnp.ones(10_000, jnp.bfloat16)
+    >>> tx = tfl.optimizers.stochastic_rounding(optax.sgd(1e-3))
+    >>> updates, _ = tx.update(jnp.ones_like(weights), tx.init(weights), weights)
+    >>> round(optax.apply_updates(weights, updates).mean(dtype=jnp.float32).item(), 3)
+    0.999
+    """
+    inner = as_transform(inner)
+    try:
+        high, low = np.array(divmod(operator.index(seed) % 2**64, 2**32), np.uint32)
+    except TypeError:
+        raise TypeError(f"seed must be an integer that is not traced, got {seed!r}.") from None
+
+    def init_fn(params: PyTree) -> StochasticRoundingState:
+        return StochasticRoundingState(jnp.zeros((), jnp.uint32), inner.init(_widened(params)))
+
+    def update_fn(
+        updates: PyTree, state: StochasticRoundingState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, StochasticRoundingState]:
+        if params is None:
+            raise ValueError(
+                "stochastic_rounding needs the parameters: call update(gradients, state, params)."
+            )
+        updates, inner_state = inner.update(
+            _widened(updates), state.inner_state, _widened(params), **extra_args
+        )
+        salt = _mixed(_mixed(_mixed(jnp.asarray(high)) + low) + state.step)
+        structure: jax.tree_util.PyTreeDef
+        leaves, structure = jax.tree.flatten(updates, lambda x: x is None)
+        for i, param in enumerate(structure.flatten_up_to(params)):
+            if leaves[i] is not None and _is_narrow(param):
+                leaves[i] = _rounded(leaves[i], param, _mixed(salt + np.uint32(i)))
+        return structure.unflatten(leaves), StochasticRoundingState(state.step + 1, inner_state)
+
+    return sparse(optax.GradientTransformationExtraArgs(init_fn, update_fn))
+
+
+def _is_narrow(x: object) -> bool:
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
+def _widened(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_narrow(x) else x, tree)
+
+
+@jax.jit
+@promoting()
+def _rounded(update: jax.Array, param: jax.Array, salt: jax.Array) -> jax.Array:
+    """The step from `param` to one of the two numbers of its dtype around `param + update`."""
+    weight, update, info = (
+        param.astype(jnp.float32),
+        update.astype(jnp.float32),
+        jnp.finfo(param.dtype),
+    )
+    if split := kernels.explicit_sharding(jax.typeof(param)):
+        update = jax.sharding.reshard(update, split)
+    target = weight + update
+    bits = lax.bitcast_convert_type(target, jnp.uint32)
+    power_of_two = lax.bitcast_convert_type(bits & _EXPONENT_BITS, jnp.float32)
+    smallest = max(float(info.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
+    spacing = jnp.maximum(power_of_two * float(info.eps), smallest)
+    below = jnp.floor(target / spacing)
+    goes_up = _uniform(param.shape, salt) < target / spacing - below
+    step = jnp.where(jnp.isfinite(target), (below + goes_up) * spacing - weight, update)
+    # A zero stays the same zero, which keeps the update sparse.
+    return jnp.where(abs(update) > 0, step, update).astype(param.dtype)
+
+
+def _uniform(shape: tuple[int, ...], salt: jax.Array) -> jax.Array:
+    if shape:
+        rows = _mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
+        columns = lax.iota(jnp.uint32, math.prod(shape[1:])).reshape(1, *shape[1:])
+        salt = lax.expand_dims(rows, range(1, len(shape))) + columns * _ODD
+    return (_mixed(salt) >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _mixed(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: every bit of the result depends on every bit of `x`."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
