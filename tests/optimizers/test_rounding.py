@@ -61,7 +61,7 @@ def test_small_adagrad_steps_add_up(dtype):
 
 
 def loss(params, ids):
-    return (params["table"][ids].astype(jnp.float32) * params["w"]).sum()
+    return (tfl.embedding_lookup(params["table"], ids).astype(jnp.float32) * params["w"]).sum()
 
 
 @pytest.mark.parametrize("dtype", NARROW)
