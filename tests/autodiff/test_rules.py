@@ -36,7 +36,9 @@ EMITTERS = [
     lambda x: (x[None], x.reshape(2, 4), x[None].squeeze(0), jnp.copy(x), lax.stop_gradient(x)),
     lambda x: (jax.device_put(x), checkpoint_name(x, "name"), jax.nn.relu(x), with_custom_vjp(x)),
     lambda x: jax.sharding.reshard(x, jax.NamedSharding(MESH, jax.P("x"))),
-    lambda x: lax.with_sharding_constraint(x, jax.sharding.SingleDeviceSharding(jax.devices()[0])),
+    lambda x: lax.with_sharding_constraint(
+        x, jax.NamedSharding(jax.sharding.Mesh(MESH.devices, "x"), jax.P())
+    ),
     jax.value_and_grad(lambda x: x[jnp.arange(2)].sum() + x[x.argmax()]),
     lambda x: (jax.jit(jnp.sin)(x), jax.checkpoint(jnp.sin)(x), lax.map(jnp.sin, x)),
     lambda x: lax.bitcast_convert_type(x, jnp.int32),

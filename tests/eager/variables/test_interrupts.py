@@ -24,11 +24,15 @@ IDS = jnp.arange(256)
 def interrupt(seconds, step, first=lambda: None):
     """Calls `first`, then `step` over and over, until a timer runs Ctrl-C's handler."""
     previous, deadline = signal.signal(signal.SIGALRM, signal.default_int_handler), time.time() + 1
+
+    def keep_stepping():  # in Python 3.13.0, a signal at a loop's jump escapes its frame's `try`
+        while time.time() < deadline:  # Python drops an interrupt that lands in a destructor
+            step()
+
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         first()
-        while time.time() < deadline:  # Python drops an interrupt that lands in a destructor
-            step()
+        keep_stepping()
     except (KeyboardInterrupt, ValueError) as error:
         assert "KeyboardInterrupt" in repr(error)  # a JAX op may wrap it in a ValueError
     finally:
