@@ -56,6 +56,15 @@ def dtypes(route: str, ids: str) -> Result:
     return race(f"Each dtype by {route}, {ids} ids", contenders)
 
 
+def rounding(ids: str) -> Result:
+    tx = tfl.optimizers.stochastic_rounding(tfl.optimizers.sparse_adagrad(LEARNING_RATE))
+    contenders = {
+        "float32": jax_steps.by_grad(Work(zipf=ids == "Zipf")),
+        "bfloat16, rounded": jax_steps.by_grad(Work(zipf=ids == "Zipf", dtype="bfloat16"), tx),
+    }
+    return race(f"Stochastic rounding, {ids} ids", contenders)
+
+
 def tenfold(size: int) -> Result:
     contenders = {f"batch of {n:,}": jax_steps.by_grad(Work(batch=n)) for n in (size, 10 * size)}
     return race(f"Ten times {size:,}", contenders)
@@ -67,5 +76,6 @@ def run() -> list[Result]:
         *map(width, (16, 32, 128)),
         *(batch(size, ids) for size in (256, 1024, 4096, 16_384, 65_536) for ids in IDS),
         *(dtypes(route, ids) for route in ("tfl.grad", "row_sparse") for ids in IDS),
+        *map(rounding, IDS),
         *map(tenfold, (256, 4096)),
     ]

@@ -1,6 +1,7 @@
 """What `row_sparse` gains on an unchanged Flax step, and what it costs to compile."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,6 +39,34 @@ def no_lookups() -> Result:
     return race("Step with no lookups", entrants, rounds=40)
 
 
+def stacked_tables() -> Result:
+    work = Work((Table(100_000, 16),) * 26, mlp=True)
+    tx = optax.adagrad(LEARNING_RATE)
+
+    def loss(params: Any, ids: jax.Array) -> jax.Array:
+        stack, mlp = params
+        rows = jax.vmap(jax_steps.indexing, out_axes=1)(stack, ids).reshape(work.batch, -1)
+        return jax.nn.softplus(jax.nn.relu(rows @ mlp[0]) @ mlp[1]).sum()
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    @partial(tfl.row_sparse, strict=True)
+    def step(params: Any, state: Any, ids: jax.Array) -> Any:
+        value, gradients = jax.value_and_grad(loss)(params, ids)
+        updates, state = tx.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    params = jnp.stack(work.initial_tables()), list(map(jnp.array, work.initial_mlp()))
+    state = tx.init(params)
+
+    def run(ids: jax.Array) -> None:
+        nonlocal params, state
+        params, state, _ = jax.block_until_ready(step(params, state, ids))
+
+    stacked = Contender(run, lambda call: (jnp.concatenate(work.ids(call)).block_until_ready(),))
+    entrants = {"stacked": stacked, "separate": jax_steps.stock(work, wrap=True)}
+    return race("26 tables of 100,000 × 16 and an MLP", entrants)
+
+
 def compilation(title: str, work: Work) -> Result:
     tables = [jax.ShapeDtypeStruct((t.rows, t.width), jnp.float32) for t in work.tables]
     params = tables, work.initial_mlp()
@@ -62,6 +91,7 @@ def run() -> list[Result]:
     return [
         flax_step(),
         no_lookups(),
+        stacked_tables(),
         compilation("2 tables", Work()),
         compilation("26 tables", sizes),
     ]

@@ -13,7 +13,7 @@ from jax.extend.source_info_util import user_context
 
 from .. import kernels
 from .._jaxprs import bind
-from ._forms import Deferred, Form, Part, Patch, Rows, Running, Slots, Value, zeros
+from ._forms import Deferred, Form, Part, Patch, Rows, Running, Slots, Stacked, Value, zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +38,15 @@ class Evaluator:
     def __init__(self) -> None:
         self.wholes: ChainMap[Form, jax.Array] = ChainMap()
         self._selections: ChainMap[frozenset[Slots], Selection] = ChainMap()
-        # The value is held beside its rows, so that no other can take its id.
+        # A value is held beside its result, so that no other can take its id.
         self._rows: ChainMap[tuple[int, Selection], tuple[Value, jax.Array]] = ChainMap()
+        # A child makes its own: a write is in place only if the reshape is in the same trace.
+        self._flats: dict[int, tuple[Value, jax.Array]] = {}
 
     def child(self) -> Evaluator:
         child = Evaluator()
-        vars(child).update({name: known.new_child() for name, known in vars(self).items()})
+        child.wholes, child._rows = self.wholes.new_child(), self._rows.new_child()
+        child._selections = self._selections.new_child()
         return child
 
     def cheapest(self, value: Value) -> Value:
@@ -74,6 +77,14 @@ class Evaluator:
             rows = kernels.zero_padding(selection.ids, rows, height)
         return Part.of(selection.slots, rows)
 
+    def flat(self, value: Value) -> Value:
+        """With its first two axes as one. It is the same object each time, as a patch needs."""
+        if isinstance(value, Stacked):
+            return self.cheapest(value.flat)
+        if id(value) not in self._flats:
+            self._flats[id(value)] = value, lax.collapse(jnp.asarray(self.whole(value)), 0, 2)
+        return self._flats[id(value)][1]
+
     def whole(self, value: Value) -> jax.Array:
         if not isinstance(value, Form):
             return value
@@ -100,6 +111,8 @@ class Evaluator:
             return zeros(value.aval)
         if isinstance(value, Rows):
             return densify(value)
+        if isinstance(value, Stacked):
+            return self.whole(value.flat).reshape(value.aval.shape)
         if isinstance(value, Patch):
             return self._write(value)
         # In profiles, the op that needs every row is charged for making its operands whole.

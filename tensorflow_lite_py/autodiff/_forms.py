@@ -2,7 +2,7 @@
 
 `Rows` is a gradient as a lookup leaves it. `Deferred` is an op that has not been run, because it
 may be needed at a few rows only. A `Patch` is a deferred op that changes a few rows of an array.
-`Running` is a sum that a loop carries.
+`Running` is a sum that a loop carries. `Stacked` is `[fields, rows, ...]`, held as one tall table.
 """
 
 from __future__ import annotations
@@ -143,7 +143,20 @@ class Running:
     background = Background()
 
 
-Form = Rows | Deferred | Running
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """`flat`, with its rows split over two axes."""
+
+    aval: ShapedArray
+    flat: Value
+    background = Background()
+
+    @property
+    def operands(self) -> tuple[Value]:
+        return (self.flat,)
+
+
+Form = Rows | Deferred | Running | Stacked
 Value = Form | jax.Array  # a jaxpr's literals stand for arrays too
 
 
@@ -188,6 +201,10 @@ def background_of(value: Value, by_row: bool = True) -> Background:
 
 def is_row_sparse(value: Value) -> TypeGuard[Form]:
     return isinstance(value, Form) and value.background.is_zero
+
+
+def flat_aval(stack: ShapedArray) -> ShapedArray:
+    return out_aval(jax.make_jaxpr(lambda x: lax.collapse(x, 0, 2))(stack).eqns[0])
 
 
 def zeros(aval: ShapedArray, slots: int | None = None) -> jax.Array:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeGuard
 
 import jax
@@ -21,7 +21,7 @@ from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
 from ..kernels import explicit_sharding, sum_rows
 from ._evaluator import Evaluator, densify
-from ._forms import Deferred, Form, Patch, Rows, Value, is_row_sparse
+from ._forms import Deferred, Form, Patch, Rows, Stacked, Value, is_row_sparse
 
 Results = Sequence[Value] | None  # None declines
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
@@ -39,12 +39,17 @@ def is_cheaper_dense(slots: int, height: int) -> bool:
 
 
 class Interpreter:
-    """One run of the pass. Values with one of the `heights` as their row count are tables."""
+    """One run of the pass. Values with one of the `heights` as their row count are tables, and
+    those whose shape starts with one of the `stacks` are stacks of tables."""
 
     def __init__(
-        self, rules: Mapping[Primitive, Rule], heights: frozenset[int], goal: Goal
+        self,
+        rules: Mapping[Primitive, Rule],
+        heights: frozenset[int],
+        goal: Goal,
+        stacks: Collection[tuple[int, ...]] = (),
     ) -> None:
-        self.rules, self.heights, self.goal = rules, heights, goal
+        self.rules, self.heights, self.goal, self.stacks = rules, heights, goal, stacks
         self.evaluator = Evaluator()
         self.site: Site = ()  # of the equation being evaluated
         self._involved: dict[Jaxpr, bool] = {}
@@ -72,12 +77,16 @@ class Interpreter:
         has_rows = isinstance(aval, ShapedArray) and aval.shape and aval.shape[0] in self.heights
         return bool(has_rows) and isinstance(getattr(aval, "dtype", None), np.dtype)
 
+    def is_stack(self, aval: AbstractValue) -> bool:
+        is_array = isinstance(aval, ShapedArray) and isinstance(aval.dtype, np.dtype)
+        return is_array and getattr(aval, "shape", ())[:2] in self.stacks
+
     def involves_tables(self, jaxpr: AnyJaxpr) -> bool:
         jaxpr = opened(jaxpr)[0]
         if jaxpr not in self._involved:
             made = (var for eqn in nested_equations(jaxpr) for var in eqn.outvars)
-            variables = (*jaxpr.constvars, *jaxpr.invars, *made)
-            self._involved[jaxpr] = any(self.is_table(var.aval) for var in variables)
+            avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars, *made)]
+            self._involved[jaxpr] = any(self.is_table(x) or self.is_stack(x) for x in avals)
         return self._involved[jaxpr]
 
     def whole(self, value: Value) -> jax.Array:
@@ -88,7 +97,8 @@ class Interpreter:
 
     def with_patches_written(self, values: Sequence[Value]) -> list[Value]:
         """For use before a nested trace: a write made there and again here copies its table."""
-        self.all_whole([x for x in values if isinstance(x, Patch)])
+        flat = (x.flat if isinstance(x, Stacked) else x for x in values)
+        self.all_whole([x for x in flat if isinstance(x, Patch)])
         return list(map(self.evaluator.cheapest, values))
 
     def can_be_rows(self, value: Value) -> TypeGuard[Form]:

@@ -21,10 +21,12 @@ from ..sparse._indexed_slices import (
 )
 from ..sparse._summands import Summands
 from ._forms import Part, Rows, Slots, Value
-from ._interpreter import Goal, Interpreter, Rule
+from ._interpreter import Goal, Interpreter, Rule, is_cheaper_dense
 from .rules import GRADIENT_RULES, RULES
+from .rules._indexing import partial_access
 from .rules._kernels import table_of
 from .rules._lazy import LazyRules
+from .rules._stacks import Stack, stacks_in, with_stacks
 
 _Operands = Sequence[jax.Array | Summands]
 
@@ -44,11 +46,18 @@ def rewrite(
     equations = [eqn for eqn in nested_equations(jaxpr) if eqn.primitive in rules]
     heights = {table.shape[0] for table in map(table_of, equations) if table is not None}
     heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
+    stacks: set[Stack] = set()
+    if goal is Goal.SPEED:
+        if stacks := stacks_in(equations, avals_of([*inner.constvars, *inner.invars]), heights):
+            rules = with_stacks(rules)
+            heights |= {height for fields, rows in stacks for height in (rows, fields * rows)}
+        parts = (x for x in map(partial_access, equations) if x and x.table.shape[:2] not in stacks)
+        heights |= {h for x in parts if not is_cheaper_dense(x.slots, h := x.table.shape[0])}
     if lazy:
         rules, heights = {**rules, **lazy.rules}, heights | lazy.heights
     if not heights:
         return jaxpr_as_fun(jaxpr)(*arguments)
-    root = Interpreter(rules, frozenset(heights), goal)
+    root = Interpreter(rules, frozenset(heights), goal, stacks)
     allowed = may_be_sparse or [False] * len(inner.outvars)
 
     def evaluate(
@@ -56,7 +65,7 @@ def rewrite(
     ) -> _Operands:
         @fuse
         def run() -> _Operands:
-            interpreter = Interpreter(_without(rules, without), root.heights, goal)
+            interpreter = Interpreter(_without(rules, without), root.heights, goal, stacks)
             values = list(map(_as_value, operands, avals_of(inner.invars)))
             return _as_outputs(
                 interpreter, interpreter.run(inner, values, None, constants), allowed

@@ -15,6 +15,7 @@ from ._plan import Buffer, Plan
 from ._program import Program
 from ._rows import take_rows_p
 from ._slotwise import FLOATS, STARTS_PROGRAM, has_elements, slot_operands
+from ._xla import Stack
 
 
 class _Kind(enum.IntEnum):  # as in cpu/library.cc
@@ -42,10 +43,14 @@ def is_native(eqn: JaxprEqn) -> bool:
 
 
 def run(
-    library: str, jobs: Jobs, suited: Sequence[bool], arrays: Sequence[jax.Array]
+    library: str,
+    jobs: Jobs,
+    suited: Sequence[bool],
+    stacks: Sequence[Stack],
+    arrays: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """Runs the jobs marked in `suited` in one call of the library, and leaves the rest to XLA."""
-    plan = Plan()
+    plan = Plan({id(x): shape for x, shape in zip(arrays, stacks, strict=True) if shape})
     results: list[Buffer | jax.Array] = []
     for (job, operands), is_suited in zip(with_operands(jobs, arrays), suited, strict=True):
         results += _write_job(plan, job, operands) if is_suited else jaxpr_as_fun(job)(*operands)

@@ -59,6 +59,20 @@ def _is_in_memory(table: ir.Value) -> bool:
     return source.operation.name in _MAKE_WHOLE_ARRAYS
 
 
+def _stack_of(table: ir.Value) -> _xla.Stack:
+    """The shape of the stack of tables that this is a flat view of, if it is.
+
+    XLA copies a donated array that is written through a reshape. So a write undoes the reshape and
+    redoes it on its result, and both pairs cancel.
+    """
+    source = table.owner
+    if isinstance(source, ir.Block) or source.operation.name != "stablehlo.reshape":
+        return None
+    flat, stack = (tuple(ir.RankedTensorType(x.type).shape) for x in (table, source.operands[0]))
+    is_stack = len(stack) > 1 and min(stack) > 0 and flat == (stack[0] * stack[1], *stack[2:])
+    return stack if is_stack else None
+
+
 def _suits_library(job: ClosedJaxpr, operands: Sequence[ir.Value]) -> bool:
     eqn = job.eqns[-1]
     if eqn.primitive not in (look_up_p, take_rows_p, sum_bags_p):
@@ -84,16 +98,21 @@ def _native_form(
     suited = [_suits_library(job, own) for job, own in with_operands(jobs, operands)]
     if not any(suited):
         return None
-    return lambda *arrays, **_: _jobs.run(library, jobs, suited, arrays)
+    return lambda *arrays, **_: _jobs.run(
+        library, jobs, suited, list(map(_stack_of, operands)), arrays
+    )
 
 
-def _xla_form(kernel: Kernel, avals: Sequence[ShapedArray], target: Target) -> Form:
+def _xla_form(
+    kernel: Kernel, avals: Sequence[ShapedArray], table: ir.Value, target: Target
+) -> Form:
     if kernel in (take_rows_p, look_up_p):
         return _xla.with_two_slots(kernel.plain)
     if kernel in (set_rows_p, add_rows_p):
         as_bits = target.cpu and avals[0].dtype == jnp.bfloat16 and not _SCATTERS_BFLOAT16
-        write: Form = _xla.set_as_bits if as_bits else _xla.set_unique
-        add = partial(_xla.add_unique, write=write)
+        stack = None if target.split else _stack_of(table)
+        write: Form = partial(_xla.set_as_bits if as_bits else _xla.set_unique, stack=stack)
+        add = partial(_xla.add_unique, write=write, stack=stack)
         return _xla.with_two_slots(write if kernel is set_rows_p else add)
     if kernel is sum_rows_p and avals[0].size:
         return _xla.sum_dropping if target.cpu or target.split else _xla.sum_sorted
@@ -120,7 +139,7 @@ def _lower(
     if cpu and not (target.split or module.lowering_parameters.for_export):
         library = load_library().target
         form = _native_form(kernel, avals, operands, params, library) if library else None
-    form = form or _xla_form(kernel, avals, target)
+    form = form or _xla_form(kernel, avals, operands[0], target)
     with settings_for(avals):
         return mlir.lower_fun(partial(form, **params))(context, *operands)
 

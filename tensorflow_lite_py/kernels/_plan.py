@@ -1,6 +1,6 @@
 """Writes down a launch for the C++ library: its buffers, and a list of integers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,9 @@ class Buffer(NamedTuple):
 class Plan:
     """cpu/plan.h reads what `write` is given, in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, stacks: Mapping[int, tuple[int, ...]]) -> None:
+        self._stacks = stacks  # by an operand's id, the shape in which XLA stores it
+        self._shapes: list[tuple[int, ...]] = []
         self._operands: list[jax.Array] = []
         self._results: list[jax.ShapeDtypeStruct] = []
         self._aliases: dict[int, int] = {}
@@ -28,12 +30,15 @@ class Plan:
 
     def result(self, like: jax.Array | ShapedArray) -> Buffer:
         self._results.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
+        self._shapes.append(like.shape)
         return Buffer(len(self._results) - 1, is_result=True)
 
     def in_place(self, table: jax.Array) -> Buffer:
         """A result that starts out as `table`."""
         result = self.result(table)
-        self._aliases[self.operand(table).position] = result.position
+        stored = table.reshape(self._stacks.get(id(table), table.shape))
+        self._results[-1] = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+        self._aliases[self.operand(stored).position] = result.position
         return result
 
     def write(self, *items: object) -> None:
@@ -42,7 +47,8 @@ class Plan:
 
     def run(self, library: str) -> Sequence[jax.Array]:
         call = jax.ffi.ffi_call(library, self._results, input_output_aliases=self._aliases)
-        return call(*self._operands, plan=np.array(self._numbers(tuple(self._items)), np.int64))
+        results = call(*self._operands, plan=np.array(self._numbers(tuple(self._items)), np.int64))
+        return [x.reshape(shape) for x, shape in zip(results, self._shapes, strict=True)]
 
     def _numbers(self, item: Any) -> list[int]:
         if isinstance(item, Buffer):

@@ -19,6 +19,8 @@ from ._rows import gather, is_narrow
 from ._sharding import sharding_of
 from ._squares import Axes, add_up
 
+Stack = tuple[int, ...] | None  # the shape in which a flat table is stored, if it is another
+
 _UNIQUE: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 _SLOTS_PER_BLOCK = 16
 _ARRAYS_PER_KERNEL = 16
@@ -57,25 +59,32 @@ def with_two_slots(form: Form) -> Form:
     return doubled
 
 
-def set_unique(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
-    return [_at_unique(table, ids).set(rows, **_UNIQUE, out_sharding=sharding_of(table))]
+def set_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, stack: Stack = None) -> Arrays:
+    at = _at_unique(table, ids, stack)
+    return [at.set(rows, **_UNIQUE, out_sharding=sharding_of(table)).reshape(table.shape)]
 
 
-def set_as_bits(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
+def set_as_bits(table: jax.Array, ids: jax.Array, rows: jax.Array, stack: Stack) -> Arrays:
     """Older XLA scatters bfloat16 on the CPU through a float32 copy of the whole table."""
     table_bits, row_bits = (lax.bitcast_convert_type(x, jnp.uint16) for x in (table, rows))
-    return [lax.bitcast_convert_type(set_unique(table_bits, ids, row_bits)[0], table.dtype)]
+    return [lax.bitcast_convert_type(set_unique(table_bits, ids, row_bits, stack)[0], table.dtype)]
 
 
-def add_unique(table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form) -> Arrays:
+def add_unique(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, write: Form, stack: Stack
+) -> Arrays:
     if is_narrow(table.dtype):
         return write(table, ids, (gather(table, ids) + rows).astype(table.dtype))
-    return [_at_unique(table, ids).add(rows, **_UNIQUE, out_sharding=sharding_of(table))]
+    at = _at_unique(table, ids, stack)
+    return [at.add(rows, **_UNIQUE, out_sharding=sharding_of(table)).reshape(table.shape)]
 
 
-def _at_unique(table: jax.Array, ids: jax.Array) -> Any:
+def _at_unique(table: jax.Array, ids: jax.Array, stack: Stack) -> Any:
     """Each padding slot gets an index of its own, out of range, so a GPU needs no atomics."""
-    return table.at[jnp.where(in_range(ids, len(table)), ids, ~lax.iota(ids.dtype, len(ids)))]
+    is_row, spare = in_range(ids, len(table)), ~lax.iota(ids.dtype, len(ids))
+    if stack is None:
+        return table.at[jnp.where(is_row, ids, spare)]
+    return table.reshape(stack).at[jnp.where(is_row, ids // stack[1], spare), ids % stack[1]]
 
 
 def sum_dropping(owners: jax.Array, *operands: jax.Array, layout: Layout, count: int) -> Arrays:

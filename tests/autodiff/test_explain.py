@@ -112,7 +112,7 @@ def test_no_lookups():
     "read",
     [
         lambda table, ids: jnp.concatenate([jnp.zeros((1, 8)), table])[ids],
-        lambda table, ids: table[ids, :4],
+        lambda table, ids: table[:, :4][ids],
         on_two_devices(lambda table, ids: table[ids], (P(), P())),
     ],
 )

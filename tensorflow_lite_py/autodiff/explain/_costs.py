@@ -11,10 +11,10 @@ from ... import kernels
 from ..._jaxprs import Site
 from .._interpreter import is_cheaper_dense
 from ..rules import RULES
-from ..rules._lookups import SCATTERS
+from ..rules._indexing import SCATTERS
 from ._blame import blame
 from ._report import TableReport
-from ._survey import Lineage, Survey, Use, loops_around
+from ._survey import Lineage, Lookup, Survey, Use, loops_around
 
 _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
@@ -31,11 +31,15 @@ class Costs:
         by_rows = RULES.keys() - SCATTERS
         dense = [x for x in as_run.writes if not x.array.inputs]
         dense += [x for x in as_run.work if x.array.inputs or x.site[-1].primitive not in by_rows]
-        self._uses = list(map(self._by_table, (as_written.lookups, as_run.writes, dense)))
+        self._uses = list(map(self._by_table, (as_run.writes, dense)))
 
-    def report(self, name: str, family: Lineage, table: jax.Array) -> TableReport:
-        lookups, writes, dense = (x[family] + x[table.shape] for x in self._uses)
-        height, gradients = table.shape[0], _gradients(writes)
+    def report(
+        self, name: str, family: Lineage, table: jax.Array, reads: Sequence[Lookup]
+    ) -> TableReport:
+        writes, dense = (x[family] + x[table.shape] for x in self._uses)
+        gradients = _gradients(writes)
+        height = max(_rows_in(table.shape, x) for x in reads)
+        lookups = [x.use._replace(shape=(min(_rows_in(x.use.shape, x), height),)) for x in reads]
         touched = max((x.slots for x in gradients), default=sum(x.slots for x in lookups))
         sized = (x for x in lookups + (gradients if dense else []) if isinstance(x.slots, int))
         small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
@@ -51,7 +55,11 @@ class Costs:
         found: dict[_Key, list[Use]] = defaultdict(list)
         for use in uses:
             if not (keys := {use.array.family} & self._with_inputs):
-                origins = (x for _, x in self._origins_of(use) if x.shape[0] == use.shape[0])
+                origins = (
+                    x
+                    for _, x in self._origins_of(use)
+                    if math.prod(x.shape) == math.prod(use.shape)
+                )
                 keys = {x.array.family for x in origins} & self._with_inputs
             # A gradient that is returned, not applied, has no tie to its table but the shape.
             for key in keys or ([use.shape] if use.slots else []):
@@ -74,6 +82,13 @@ class Costs:
                 is_cast = origin.site[-1].primitive is lax.convert_element_type_p
                 ranked.append((is_cast, order, origin.site))
         return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
+
+
+def _rows_in(shape: tuple[int, ...], lookup: Lookup) -> int:
+    """A stack has the rows of all its tables."""
+    if lookup.of_rows and (len(shape) <= len(lookup.use.shape) or shape[0] == lookup.use.shape[0]):
+        return shape[0]
+    return math.prod(shape) // max(lookup.row_size, 1)
 
 
 def _gradients(writes: Sequence[Use]) -> list[Use]:

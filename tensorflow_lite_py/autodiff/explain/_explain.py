@@ -5,19 +5,20 @@ the one that runs, tells what they cost.
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from ... import kernels
-from ..._arrays import PyTree, is_array
+from ..._arrays import PyTree, is_array, is_inexact
 from ..._jaxprs import Traced, trace
 from .._interpreter import Goal
 from .._rewrite import rewrite
 from ._costs import Costs
 from ._report import Report
-from ._survey import Lineage, Survey
+from ._survey import Lineage, Lookup, Survey
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -57,11 +58,16 @@ def explain_traced(
     donated: Sequence[bool] | None = None,
 ) -> Report:
     rewritten = trace(lambda inputs: rewrite(traced.jaxpr, inputs, Goal.SPEED), traced.inputs)
-    inputs = [Lineage(frozenset([i])) for i in range(len(traced.inputs))]
+    inputs = [
+        Lineage(frozenset([i]), views=frozenset([i]), varies=True)
+        for i in range(len(traced.inputs))
+    ]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
     costs, names = Costs(as_written, as_run), _input_names(step, args, kwargs)
-    tables = sorted({i for lookup in as_written.lookups for i in lookup.array.inputs})
-    reports = [costs.report(names[i], inputs[i].family, traced.inputs[i]) for i in tables]
+    reports = [
+        costs.report(names[i], inputs[i].family, traced.inputs[i], lookups)
+        for i, lookups in sorted(_tables(as_written, traced.inputs).items())
+    ]
     updated = {write.array.family for write in as_run.writes if write.array.inputs}
     copied = [
         name
@@ -69,6 +75,23 @@ def explain_traced(
         if not given and x.family in updated
     ]
     return Report(tuple(reports), tuple(copied), kernels.describe())
+
+
+def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:
+    """The lookups of each input that has any. An unusual one counts if a gradient flows back."""
+    tables = defaultdict(list)
+    for lookup in survey.lookups:
+        array, shape = lookup.use.array, lookup.use.shape
+        found = {i for i in array.inputs if lookup.of_rows and not _is_flattened(inputs[i], shape)}
+        if shape in survey.differentiated:
+            found |= {i for i in array.views if is_inexact(inputs[i]) and inputs[i].ndim}
+        for i in found:
+            tables[i].append(lookup)
+    return tables
+
+
+def _is_flattened(table: jax.Array, shape: tuple[int, ...]) -> bool:
+    return table.ndim > len(shape) and table.shape[0] != shape[0]
 
 
 def _input_names(step: Callable[..., Any], args: PyTree, kwargs: PyTree) -> list[str]:

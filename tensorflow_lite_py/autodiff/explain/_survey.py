@@ -24,11 +24,20 @@ from ..._jaxprs import (
     must_run,
     nested_equations,
     opened,
+    out_aval,
     walk,
 )
 from ..._primitives import RELABELS
+from ..rules._backgrounds import ELEMENTWISE
+from ..rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
 from ..rules._kernels import ROW_READS
-from ..rules._lookups import GATHERS, SCATTERS, row_access
+from ..rules._stacks import flattens, stack_access
+
+_USERS_READS = kernels.look_up_p, kernels.sum_bags_p  # `take_rows` is an optimizer's
+_VIEWS = {
+    *(lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.select_n_p, lax.transpose_p),
+    *(lax.reshape_p, lax.squeeze_p, lax.slice_p, lax.split_p),
+}
 
 
 @dataclass(eq=False)
@@ -43,6 +52,8 @@ class Lineage:
     inputs: frozenset[int] = frozenset()
     distance: int = 0
     made_at: Site = ()
+    views: frozenset[int] = frozenset()  # inputs that it only scales, reshapes, slices or repeats
+    varies: bool = False  # with any input
     _parent: Lineage | None = None
 
     @property
@@ -70,9 +81,16 @@ class Use(NamedTuple):
     slots: int = 0  # how many rows are read or written
 
 
+class Lookup(NamedTuple):
+    use: Use
+    row_size: int
+    of_rows: bool  # on the first axis alone. Activations are often read in the other ways.
+
+
 class Survey:
     def __init__(self, jaxpr: AnyJaxpr, inputs: Sequence[Lineage]) -> None:
-        self.lookups: list[Use] = []
+        self.lookups: list[Lookup] = []
+        self.differentiated: set[tuple[int, ...]] = set()  # the shapes that something scatters into
         self.writes: list[Use] = []
         self.work: list[Use] = []  # on every row
         self.uses: list[Use] = []  # each operand and result that has rows, in order
@@ -82,17 +100,39 @@ class Survey:
         def step(eqn: JaxprEqn, operands: list[Lineage]) -> list[Lineage]:
             here = (*site, eqn)
             self.uses += (taken := _uses(here, operands, avals_of(eqn.invars)))
+            self._note_indexing(here, operands)
             results = self._inside(here, operands)
             results = self._row_access(here, operands) if results is None else results
             if results is None:
                 results = [_result(here, taken, aval) for aval in avals_of(eqn.outvars)]
                 self.work += taken + _uses(here, results, avals_of(eqn.outvars))
+                for result in results:
+                    result.views = _views(eqn, operands)
+            for result in (x for x in results if not x.varies):
+                result.varies = any(x.varies for x in operands)
             self.uses += _uses(here, results, avals_of(eqn.outvars))
             return results
 
         # A linear loss's gradient needs no lookup, but it is the lookup that names the table.
         live = live_equations(jaxpr, [True] * len(opened(jaxpr)[0].outvars), _has_lookup_or_effect)
         return walk(jaxpr, inputs, step, lambda *_: Lineage(), equations=live)
+
+    def _note_indexing(self, site: Site, operands: list[Lineage]) -> None:
+        eqn, access = site[-1], indexing_of(site[-1])
+        if eqn.primitive in (*SCATTERS, kernels.spread_bags_p):
+            self.differentiated.add(out_aval(eqn).shape)
+        elif eqn.primitive in (*GATHERS, *_USERS_READS) and (shape := _shape(in_aval(eqn))):
+            is_stack = access is not None and _looks_stacked(access)
+            if (slots := _slots_of(eqn)) is not None and not is_stack:
+                of_rows = not access or access.picks_whole(1) or bool(access.window_axes)
+                use = Use(site, operands[0], shape, slots)
+                self.lookups.append(Lookup(use, math.prod(shape[1:]), of_rows))
+            elif access and (
+                named := [a for a in access.indexed if access.window[a] == 1 < shape[a]]
+            ):
+                row = (n for a, n in enumerate(shape) if a not in (*named, *access.batched))
+                use = Use(site, operands[0], shape, access.slots)
+                self.lookups.append(Lookup(use, math.prod(row), of_rows=False))
 
     def _inside(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:
         """The results of a call, a branch or a loop."""
@@ -126,12 +166,15 @@ class Survey:
     def _row_access(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:
         """The results of an equation that costs only some rows of its table."""
         eqn, op = site[-1], site[-1].primitive
-        if op in (*RELABELS, lax.stop_gradient_p):
+        if op in (*RELABELS, lax.stop_gradient_p) or _joins_or_splits_rows(eqn):
             return operands
         if op is kernels.sum_rows_p:  # it makes an array, and adds rows to it
             shape, slots = avals_of(eqn.outvars)[0].shape, in_aval(eqn).size
             self.writes.append(Use(site, made := Lineage(made_at=site), shape, slots))
             return [made]
+        if op is lax.scatter_add_p and not row_access(eqn):  # the pass has left it to XLA
+            self.work += _uses(site, operands[:1], [in_aval(eqn)])
+            return operands[:1]
         if (slots := _slots_of(eqn)) is None or not _shape(in_aval(eqn)):
             return None
         use = Use(site, operands[0], in_aval(eqn).shape, slots)
@@ -140,8 +183,6 @@ class Survey:
             sums = loops_around(use) and is_inexact(in_aval(eqn))
             self.writes += [use] if use.array.inputs or op in kernels.WRITES or sums else []
             return [use.array]
-        if op is not kernels.take_rows_p:  # an optimizer's read is no lookup of the user's
-            self.lookups.append(use)
         return [Lineage()]
 
 
@@ -155,12 +196,31 @@ def _has_lookup_or_effect(eqn: JaxprEqn) -> bool:
     return must_run(eqn) or any(x.primitive in (*GATHERS, *ROW_READS) for x in (eqn, *inner))
 
 
+def _looks_stacked(access: Indexing) -> bool:
+    """`t[i, j]` of a matrix may be one number of a row, or a row of a stack of biases."""
+    shape = access.table.shape
+    picks_two = access.window[:2] == (1, 1) and 1 in access.indexed
+    return picks_two and (len(shape) > 2 or shape[0] < shape[1])
+
+
+def _views(eqn: JaxprEqn, operands: Sequence[Lineage]) -> frozenset[int]:
+    has_one_input = eqn.primitive in ELEMENTWISE and sum(x.varies for x in operands) == 1
+    keeps = has_one_input or eqn.primitive in _VIEWS
+    return frozenset().union(*(x.views for x in operands if keeps))
+
+
+def _joins_or_splits_rows(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.reshape_p and (
+        flattens(eqn, in_aval(eqn), out_aval(eqn)) or flattens(eqn, out_aval(eqn), in_aval(eqn))
+    )
+
+
 def _slots_of(eqn: JaxprEqn) -> int | None:
-    if access := row_access(eqn):
+    if access := row_access(eqn) or partial_access(eqn) or stack_access(eqn):
         return access.slots
     if eqn.primitive in (*ROW_READS, *kernels.WRITES):
         return in_aval(eqn, 1).size
-    if eqn.primitive is lax.gather_p:  # of parts of rows, like `table[ids, :8]`
+    if eqn.primitive is lax.gather_p:  # with a symbolic batch
         numbers = eqn.params["dimension_numbers"]
         by_row = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
         return math.prod(in_aval(eqn, 1).shape[:-1]) if by_row and numbers.offset_dims else None
@@ -177,6 +237,16 @@ def _uses(site: Site, arrays: Sequence[Lineage], avals: Sequence[ShapedArray]) -
     return [Use(site, array, shape) for array, shape in pairs if shape]
 
 
+def _row_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Two for a stack, or all that has an entry for each field would join its family."""
+    return shape[:2] if len(shape) > 2 and shape[0] < shape[1] else shape[:1]
+
+
 def _result(site: Site, operands: Sequence[Use], aval: ShapedArray) -> Lineage:
-    adds_rows, height = site[-1].primitive in (lax.concatenate_p, lax.pad_p), _shape(aval)[:1]
-    return Lineage.of([x.array for x in operands if adds_rows or x.shape[:1] == height], site)
+    adds_rows, height = (
+        site[-1].primitive in (lax.concatenate_p, lax.pad_p),
+        _row_axes(_shape(aval)),
+    )
+    return Lineage.of(
+        [x.array for x in operands if adds_rows or _row_axes(x.shape) == height], site
+    )

@@ -15,7 +15,7 @@ from ..._jaxprs import Traced, avals_of, trace
 from ..._primitives import CALLS, CUSTOM_CALLS, shard_map_p
 from ...kernels import fuse
 from .._evaluator import densify
-from .._forms import Rows, Value, is_row_sparse
+from .._forms import Rows, Stacked, Value, flat_aval, is_row_sparse
 from .._interpreter import Interpreter, Results
 from ._registry import rule_for
 
@@ -78,7 +78,8 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
     def run_branch(jaxpr: ClosedJaxpr) -> list[_Output]:
         inner = interpreter.child()
         results = inner.run(jaxpr, arguments)
-        sparse = [rows.summands() if rows else None for rows in map(inner.as_rows, results)]
+        flat = (x.flat if isinstance(x, Stacked) else x for x in results)
+        sparse = [rows.summands() if rows else None for rows in map(inner.as_rows, flat)]
         return [
             (rows.ids, rows.values) if rows else jnp.asarray(inner.whole(x))
             for x, rows in zip(results, sparse, strict=True)
@@ -94,13 +95,18 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
         return list(map(_with_slots, branch(), avals, slots))
 
     outputs = lax.switch(interpreter.whole(index), [partial(in_common_type, x) for x in traced])
-    return [
-        interpreter.dense_if_small(_as_rows(aval, *x)) if isinstance(x, tuple) else x
-        for x, aval in zip(outputs, avals, strict=True)
-    ]
+    results: list[Value] = []
+    for x, aval in zip(outputs, avals, strict=True):
+        if isinstance(x, tuple):
+            rows = _as_rows(aval, *x)
+            x = interpreter.dense_if_small(rows)
+            x = x if rows.aval is aval else Stacked(aval, x)
+        results.append(x)
+    return results
 
 
 def _as_rows(aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Rows:
+    aval = flat_aval(aval) if values.ndim < aval.ndim else aval
     return Rows.of(aval, ids, values) if len(ids) else Rows(aval, ())
 
 
@@ -109,10 +115,11 @@ def _with_slots(output: _Output, aval: ShapedArray, slots: int | None) -> _Outpu
     if not isinstance(output, tuple):
         return output
     ids, values = output
+    rows = _as_rows(aval, ids, values)
     if slots is None:
-        return densify(_as_rows(aval, ids, values))
+        return densify(rows).reshape(aval.shape)
     spare, axes = [(0, slots - len(ids))], aval.manual_axis_type.varying
-    ids = jnp.pad(ids, spare, constant_values=aval.shape[0])
+    ids = jnp.pad(ids, spare, constant_values=rows.aval.shape[0])
     values = jnp.pad(values, spare + [(0, 0)] * (values.ndim - 1))
     return vary_over(ids, axes), vary_over(values, axes)
 

@@ -11,7 +11,7 @@ from ... import kernels
 from ..._jaxprs import avals_of, in_aval, out_aval
 from .._forms import Form, Part, Patch, Rows, Running, Slots, Value, is_row_sparse
 from .._interpreter import Interpreter, Results
-from ._lookups import row_access
+from ._indexing import row_access
 from ._registry import rule_for
 
 ROW_READS = kernels.look_up_p, kernels.sum_bags_p, kernels.take_rows_p

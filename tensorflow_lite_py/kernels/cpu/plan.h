@@ -28,6 +28,9 @@ struct Rows {
   int32_t* ints() const { return reinterpret_cast<int32_t*>(data); }
   float* floats() const { return reinterpret_cast<float*>(data); }
 
+  // The same numbers as more rows: a stack of tables, seen as one.
+  Rows WithHeight(int64_t rows) const { return {data, type, rows, size() / rows, bytes() / rows}; }
+
   // Asks for the start of a row. The processor sees the rest of a long one coming. Unless this is
   // inlined at once, GCC finds that it has no effect, and drops the call.
   [[gnu::always_inline]] void Prefetch(int64_t row) const {

@@ -67,11 +67,12 @@ class Program {
         sums_(plan.List<Sums>()),
         constants_(plan.List<Instruction>()),
         body_(plan.List<Instruction>()) {
-    for (const Instruction& step : body_) {
+    for (Instruction& step : body_) {
       width_ = std::max(width_, step.width);
       if (step.op == Op::kLoadSlots || step.op == Op::kStoreSlots) by_slot_.push_back(step.buffer);
       // A table that is read and written is one buffer.
       if (step.op == Op::kLoadTable || step.op == Op::kStoreTable) {
+        step.buffer = step.buffer.WithHeight(height_);
         auto same = [&](const Rows& table) { return table.data == step.buffer.data; };
         if (std::none_of(tables_.begin(), tables_.end(), same)) tables_.push_back(step.buffer);
       }
