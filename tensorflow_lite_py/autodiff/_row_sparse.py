@@ -7,10 +7,10 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 
-from .._arrays import PyTree, check_arguments_fit
-from .._jaxprs import trace
+from .._arrays import check_arguments_fit
 from ._interpreter import Goal
 from ._rewrite import rewrite
+from ._steps import trace_step
 from .explain import explain_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -23,7 +23,7 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     the optimizer state: `jax.jit(tfl.row_sparse(step), donate_argnums=(0, 1))`.
 
     Args:
-        step: a pure function. What cannot stay sparse in it runs dense.
+        step: pure, but for changes to Flax NNX objects. What cannot stay sparse runs dense.
         strict: raise a `ValueError` with the text of `explain` for a dense table that is not small.
 
     Returns:
@@ -40,7 +40,7 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
         check_arguments_fit(args, kwargs)
-        traced = trace(functools.partial(_call_unchanging, step), args, kwargs)
+        traced = trace_step(step, args, kwargs, check=True)
         if strict:
             report = explain_traced(step, traced, args, kwargs)
             if any(not (table.sparse or table.small) for table in report.tables):
@@ -50,22 +50,3 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
 
     sparse_step._is_row_sparse = True  # type: ignore[attr-defined]
     return cast(Step, sparse_step)
-
-
-def _call_unchanging(step: Callable[..., Any], args: PyTree, kwargs: PyTree) -> PyTree:
-    """The step sees copies of its arguments, so a change to a module would be lost in silence.
-
-    Plain containers are exempt: steps often rebind an entry of their batch.
-    """
-    objects = jax.tree.leaves((args, kwargs), is_leaf=lambda x: type(x) not in (dict, list, tuple))
-    before = jax.tree.leaves(objects)
-    result = step(*args, **kwargs)
-    kept = set(map(id, [*before, *jax.tree.leaves(result)]))
-    for changed in objects:
-        if any(isinstance(x, jax.Array) and id(x) not in kept for x in jax.tree.leaves(changed)):
-            raise ValueError(
-                f"The step changed its {type(changed).__name__} argument in place and did not "
-                "return it. row_sparse needs a pure step: return the new values. With Flax NNX, "
-                "pass state from nnx.split, and call nnx.merge inside the step."
-            )
-    return result

@@ -193,14 +193,6 @@ def test_nnx_split_and_merge():
     check(step, arguments_for, donate=0)
 
 
-def test_a_step_that_changes_its_arguments_is_refused():
-    def step(model, ids):
-        model.embedding[...] -= model(ids).sum()
-
-    with pytest.raises(ValueError, match=r"nnx\.split"):
-        tfl.row_sparse(step)(nnx.Embed(50, 4, rngs=nnx.Rngs(0)), IDS)
-
-
 def test_equinox_with_its_non_array_leaves():
     def step(model, state, ids):
         loss = eqx.filter_value_and_grad(lambda model: jax.vmap(model)(ids.ravel()).sum())
@@ -213,6 +205,19 @@ def test_equinox_with_its_non_array_leaves():
     wrapped = eqx.filter_jit(tfl.row_sparse(step, strict=True))(*arguments)
     assert wrapped[0].layers[1].fn is jnp.sin
     assert_close(*eqx.filter((wrapped, step(*arguments)), eqx.is_array))
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adagrad])
+def test_keras_fit(optimizer):
+    def fitted(wrap):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.layers.Embedding(200, 4), keras.layers.Dense(1)])
+        model.compile(optimizer(0.1, global_clipnorm=1.0), "mse")
+        model.train_step = wrap(model.train_step)
+        history = model.fit(np.asarray(IDS), np.ones((2, 3, 1)), 1, 2, verbose=0, shuffle=False)
+        return model.get_weights(), history.history["loss"]
+
+    assert_close(fitted(partial(tfl.row_sparse, strict=True)), fitted(lambda step: step))
 
 
 def test_a_keras_model():

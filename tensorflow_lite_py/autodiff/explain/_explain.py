@@ -16,6 +16,7 @@ from ..._arrays import PyTree, is_array, is_inexact
 from ..._jaxprs import Traced, trace
 from .._interpreter import Goal
 from .._rewrite import rewrite
+from .._steps import trace_step
 from ._costs import Costs
 from ._report import Report
 from ._survey import Lineage, Lookup, Survey
@@ -45,7 +46,7 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         isinstance(plain, jax.stages.Wrapped) or hasattr(plain, "_is_row_sparse")
     ):
         plain = plain.__wrapped__
-    traced = trace(lambda args, kwargs: plain(*args, **kwargs), args, kwargs)
+    traced = trace_step(plain, args, kwargs, check=False)
     donated = _donated(step, args, kwargs) if isinstance(step, jax.stages.Wrapped) else None
     return explain_traced(plain, traced, args, kwargs, donated)
 
