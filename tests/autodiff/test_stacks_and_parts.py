@@ -121,7 +121,7 @@ def test_a_stack_is_written_in_place_without_the_library_too(dtype, monkeypatch)
 
 @pytest.mark.parametrize("name", ["vmap", "reshape", "one column", "vmap of cond"])
 def test_a_dense_optimizer_is_blamed(name):
-    step, arguments = step_and_arguments(name, 200, optax.adam(0.1))
+    step, arguments = step_and_arguments(name, 20_000, optax.adam(0.1))
     (table,) = tfl.explain(step, *arguments).tables
     assert "scale_by_adam" in table.source
     assert_close(jax.jit(tfl.row_sparse(step))(*arguments), jax.jit(step)(*arguments), 1e-5, 1e-5)
@@ -142,7 +142,10 @@ def test_activations_that_are_indexed_are_no_tables():
     def loss(table, batch):
         ids, features = batch
         hidden = jnp.tanh(table[ids] + features)
-        last = jnp.take_along_axis(hidden, ids[:, :1, None] % 32, 1)[:, 0]
+        last, target = (
+            jnp.take_along_axis(x, ids[:, :1, None] % 32, 1) for x in (hidden, features)
+        )
+        last = (last - target)[:, 0]
         return jnp.take_along_axis(jax.nn.log_softmax(last), ids[:, :1] % WIDTH, 1).sum()
 
     table, batch = table_of(1000, WIDTH), (np.arange(64).reshape(2, 32), table_of(2, 32, WIDTH))
@@ -150,6 +153,27 @@ def test_activations_that_are_indexed_are_no_tables():
     arguments = table, CLIPPED_ADAGRAD.init(table), batch
     assert [(x.path, x.sparse) for x in tfl.explain(step, *arguments).tables] == [("params", True)]
     assert_close(jax.jit(tfl.row_sparse(step))(*arguments), jax.jit(step)(*arguments), 1e-5, 1e-5)
+
+
+def test_a_small_matrix_that_is_indexed_is_no_error():
+    def step(w, i):
+        return w - jax.grad(lambda w: jax.nn.logsumexp(w) - w[i, i].sum() - w[:, i].sum())(w)
+
+    arguments = table_of(50, 50), jnp.array([3, 4])
+    assert_close(tfl.row_sparse(step, strict=True)(*arguments), step(*arguments))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda t, i: tfl.embedding_bag(t, i[None]), lambda t, i: t.reshape(len(t), -1)[i]]
+)
+@pytest.mark.parametrize("flag", [True, False])
+def test_an_array_that_is_both_a_table_and_a_stack(read, flag):
+    def step(table, flag, i):
+        gradients = (jax.grad(lambda t, f=f: f(t, i).sum()) for f in (read, lambda t, i: t[i, i]))
+        return table - lax.cond(flag, *gradients, table)
+
+    arguments = table_of(40, 10, WIDTH), flag, jnp.arange(3)
+    assert_close(jax.jit(tfl.row_sparse(step))(*arguments), step(*arguments))
 
 
 @pytest.mark.parametrize("name", ["vmap", "two indices", "reshape", "first columns"])

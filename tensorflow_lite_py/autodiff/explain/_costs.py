@@ -16,6 +16,7 @@ from ._blame import blame
 from ._report import TableReport
 from ._survey import Lineage, Lookup, Survey, Use, loops_around
 
+_SMALL_WEIGHTS = 2**16  # numbers: a dense matrix that happens to be indexed, like a CRF's
 _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
 
@@ -44,7 +45,8 @@ class Costs:
         sized = (x for x in lookups + (gradients if dense else []) if isinstance(x.slots, int))
         small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
         counts = name, min(max([touched, *small]), height), height
-        if small:
+        is_weights = dense and table.size < _SMALL_WEIGHTS and all(x.unusual for x in reads)
+        if small or is_weights:
             return TableReport(*counts, sparse=False, small=True)
         if dense:
             return TableReport(*counts, False, False, *blame(self._cause(dense, family)))

@@ -79,15 +79,18 @@ def explain_traced(
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:
-    """The lookups of each input that has any. An unusual one counts if a gradient flows back."""
+    """The lookups of each input that has any. An unusual one counts only for a trained input."""
+    updated = {i for x in survey.outputs for i in x.array.inputs if x.shape == inputs[i].shape}
+    gradients = {x.shape for x in survey.outputs if not x.array.inputs}
     tables = defaultdict(list)
     for lookup in survey.lookups:
         array, shape = lookup.use.array, lookup.use.shape
-        found = {i for i in array.inputs if lookup.of_rows and not _is_flattened(inputs[i], shape)}
-        if shape in survey.differentiated:
-            found |= {i for i in array.views if is_inexact(inputs[i]) and inputs[i].ndim}
-        for i in found:
+        plain = {i for i in array.inputs if lookup.of_rows and not _is_flattened(inputs[i], shape)}
+        for i in plain:
             tables[i].append(lookup)
+        for i in array.views - plain if shape in survey.differentiated else ():
+            if is_inexact(inputs[i]) and (i in updated or inputs[i].shape in gradients):
+                tables[i].append(lookup._replace(unusual=True))
     return tables
 
 

@@ -85,6 +85,7 @@ class Lookup(NamedTuple):
     use: Use
     row_size: int
     of_rows: bool  # on the first axis alone. Activations are often read in the other ways.
+    unusual: bool = False  # it is not `of_rows`, or not of the input as it stands
 
 
 class Survey:
@@ -94,7 +95,8 @@ class Survey:
         self.writes: list[Use] = []
         self.work: list[Use] = []  # on every row
         self.uses: list[Use] = []  # each operand and result that has rows, in order
-        self._walk(jaxpr, inputs, ())
+        results, avals = self._walk(jaxpr, inputs, ()), avals_of(opened(jaxpr)[0].outvars)
+        self.outputs = _uses((), results, avals)
 
     def _walk(self, jaxpr: AnyJaxpr, inputs: Sequence[Lineage], site: Site) -> list[Lineage]:
         def step(eqn: JaxprEqn, operands: list[Lineage]) -> list[Lineage]:

@@ -87,7 +87,7 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
 
     traced = [trace(fuse(partial(run_branch, jaxpr))) for jaxpr in branches]
     slots = [
-        max(ids.size for ids, _ in types) if all(isinstance(x, tuple) for x in types) else None
+        _common_slots(types)
         for types in zip(*(x.rebuild(x.jaxpr.out_avals) for x in traced), strict=True)
     ]
 
@@ -103,6 +103,13 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
             x = x if rows.aval is aval else Stacked(aval, x)
         results.append(x)
     return results
+
+
+def _common_slots(outputs: Sequence[_Output]) -> int | None:
+    """None unless every branch gives rows, and all of the table or all of the flat stack."""
+    pairs = [x for x in outputs if isinstance(x, tuple)]
+    agree = len(pairs) == len(outputs) and len({values.ndim for _, values in pairs}) == 1
+    return max(ids.size for ids, _ in pairs) if agree else None
 
 
 def _as_rows(aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Rows:

@@ -31,7 +31,8 @@ from .._forms import (
 )
 from .._interpreter import Interpreter, Results, Rule, is_cheaper_dense
 from ._backgrounds import ELEMENTWISE, after_moving
-from ._indexing import Indexing, indexing_of, row_access
+from ._indexing import Indexing, indexing_of
+from ._kernels import table_of
 from ._reductions import REDUCERS
 
 Stack = tuple[int, ...]  # how many fields, and how many rows in each
@@ -57,7 +58,7 @@ def stacks_in(
             and shapes & {x.shape, x.shape[1:]}  # or it is an activation
             and not _may_be_split(x)
         }
-        - {access.table.shape[:2] for access in map(row_access, equations) if access}
+        - {table.shape[:2] for table in map(table_of, equations) if table is not None}
     )
 
 
