@@ -111,7 +111,7 @@ def test_narrow_ids_reach_only_their_own_row():
         (lambda: tfl.embedding_lookup(TABLE, [-1]), ValueError, "never wrap"),
         (lambda: tfl.embedding_lookup(TABLE, [1.0]), TypeError, "ids must hold integers"),
         (lambda: tfl.embedding_lookup(TABLE, [1], max_norm=-1), ValueError, "max_norm"),
-        (lambda: tfl.embedding_bag(TABLE, [[1]], combiner="max"), ValueError, "combiner"),
+        (lambda: tfl.embedding_bag(TABLE, [[1]], combiner="median"), ValueError, "combiner"),
         (lambda: tfl.embedding_bag(TABLE, [[1]], [1.0]), ValueError, "weights"),
         (lambda: tfl.embedding_bag(TABLE, [1], segment_ids=[0, 1]), ValueError, "one length"),
         (
