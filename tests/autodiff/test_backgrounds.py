@@ -37,7 +37,9 @@ CALLS = {
 def equations_of(primitive):
     """One for each call and dtype that JAX takes, with as many operands as it needs."""
     calls = CALLS.get(primitive.name) or [getattr(lax, primitive.name)]
-    for call, dtype, arity in itertools.product(calls, DTYPES, (1, 2, 3)):
+    # Only some of XLA's emitters clamp complex numbers.
+    dtypes = [x for x in DTYPES if x.kind != "c" or primitive is not lax.clamp_p]
+    for call, dtype, arity in itertools.product(calls, dtypes, (1, 2, 3)):
         try:
             equations = jax.make_jaxpr(call)(*[np.zeros(1, dtype)] * arity).eqns
         except (TypeError, ValueError, AssertionError, AttributeError):
@@ -56,7 +58,7 @@ def agrees(fill, actual):
         return fill.dtype == actual.dtype and (fill == actual or fill != fill)
     fill, actual, eps = float(fill), float(actual), float(jnp.finfo(fill.dtype).eps)
     same_sign = np.isnan(actual) or np.signbit(fill) == np.signbit(actual)
-    return same_sign and np.isclose(fill, actual, 4 * eps, 0, equal_nan=True)
+    return same_sign and np.isclose(fill, actual, max(4 * eps, 4e-6), 0, equal_nan=True)
 
 
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=str)

@@ -49,7 +49,7 @@ def test_the_usual_nnx_step_changes_what_the_plain_one_does(compiler):
 
 def test_it_costs_its_rows():
     jitted = nnx.jit(tfl.row_sparse(step), donate_argnums=(0, 1, 2))
-    compiled = jitted.lower(*training(10**6), IDS).compile()
+    compiled = jitted.lower(*training(10**6), IDS).lowered.compile()
     assert compiled.memory_analysis().temp_size_in_bytes < MIB
 
 
