@@ -37,8 +37,8 @@ CALLS = {
 def equations_of(primitive):
     """One for each call and dtype that JAX takes, with as many operands as it needs."""
     calls = CALLS.get(primitive.name) or [getattr(lax, primitive.name)]
-    # Only some of XLA's emitters clamp complex numbers.
-    dtypes = [x for x in DTYPES if x.kind != "c" or primitive is not lax.clamp_p]
+    # Only some of XLA's emitters clamp complex numbers and booleans.
+    dtypes = [x for x in DTYPES if x.kind not in "cb" or primitive is not lax.clamp_p]
     for call, dtype, arity in itertools.product(calls, dtypes, (1, 2, 3)):
         try:
             equations = jax.make_jaxpr(call)(*[np.zeros(1, dtype)] * arity).eqns
