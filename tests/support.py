@@ -38,6 +38,19 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(np.asarray(a, wide), np.asarray(e, wide), rtol, atol)
 
 
+def assert_lazy(actual, plain, old, rows, rtol=1e-5, atol=1e-6):
+    """The tallest arrays are `plain` in those rows, and hold the bits of `old` elsewhere."""
+    leaves = [jax.tree.leaves(x) for x in (actual, plain, old)]
+    height = max(len(x) for x in leaves[2] if x.ndim)
+    others = np.setdiff1d(np.arange(height), rows)
+    for new, expected, before in zip(*leaves, strict=True):
+        if new.shape[:1] == (height,):
+            new, expected, before = map(np.asarray, (new, expected, before))
+            assert new[others].tobytes() == before[others].tobytes()
+            new, expected = new[np.asarray(rows)], expected[np.asarray(rows)]
+        assert_close(new, expected, rtol, atol)
+
+
 def normal(seed, *shape, dtype=np.float32):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 

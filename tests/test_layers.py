@@ -14,7 +14,8 @@ ROOT = Path(tfl.__file__).parent
 LAYERS = """
     _arrays _splices _jaxprs _primitives _optional _moved
     kernels _norms sparse ops metrics
-    autodiff autodiff.rules autodiff._rewrite autodiff._grad autodiff.explain autodiff._row_sparse
+    autodiff autodiff.rules autodiff._rewrite autodiff._grad
+    autodiff._survey autodiff.lazy_steps autodiff._speed_up autodiff.explain autodiff._row_sparse
     optimizers
     eager._callers eager.variables eager.tape eager eager.checkpoints
     distribute

@@ -92,6 +92,11 @@ class Evaluator:
             self.wholes[value] = self._compute_whole(value)
         return self.wholes[value]
 
+    def overwritten(self, old: Value, new: Value, selection: Selection) -> jax.Array:
+        """`old`, with the selected rows of `new`. No other row of `new` is computed."""
+        rows = self.rows(new, selection)
+        return kernels.set_rows(self.whole(old).astype(rows.dtype), selection.ids, rows)
+
     def _compute_rows(self, value: Value, selection: Selection) -> jax.Array:
         if isinstance(value, Rows):
             return _sum_parts(value, selection).astype(value.aval.dtype)
@@ -122,9 +127,9 @@ class Evaluator:
     def _write(self, patch: Patch) -> jax.Array:
         source = patch.addend or patch
         selection = self.select(source.background.support, patch.aval.shape[0])
-        rows, table = self.rows(source, selection), self.whole(patch.table)
         if patch.addend is None:
-            return kernels.set_rows(table, selection.ids, rows)
+            return self.overwritten(patch.table, patch, selection)
+        rows, table = self.rows(source, selection), self.whole(patch.table)
         subtracts = patch.eqn.primitive is lax.sub_p
         return kernels.add_rows(table, selection.ids, -rows if subtracts else rows)
 

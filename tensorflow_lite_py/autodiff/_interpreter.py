@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeGuard
+from typing import Self, TypeGuard
 
 import jax
 import numpy as np
@@ -31,6 +31,7 @@ class Goal(enum.Enum):
     LOOKUPS = enum.auto()  # sparse exactly where lookups made it so: the type is part of the API
     SPARSITY = enum.auto()  # sparse wherever the arithmetic allows
     SPEED = enum.auto()  # the same, unless the table is so small that dense is cheaper
+    LAZY = enum.auto()  # all that `SPEED` follows, at any size: a dense table gets another result
 
 
 def is_cheaper_dense(slots: int, height: int) -> bool:
@@ -54,7 +55,7 @@ class Interpreter:
         self.site: Site = ()  # of the equation being evaluated
         self._involved: dict[Jaxpr, bool] = {}
 
-    def child(self) -> Interpreter:
+    def child(self) -> Self:
         """An interpreter for use inside a nested trace."""
         child = copy.copy(self)
         child.evaluator = self.evaluator.child()
@@ -72,6 +73,16 @@ class Interpreter:
         live = live_equations(jaxpr, wanted)
         outputs = walk(jaxpr, arguments, self._step, constants=constants, equations=live)
         return list(map(self.evaluator.cheapest, outputs))
+
+    def run_step(
+        self,
+        jaxpr: AnyJaxpr,
+        arguments: Sequence[Value],
+        replaces: Mapping[int, int] | None = None,
+        constants: Sequence[jax.Array] | None = None,
+    ) -> list[Value]:
+        """Runs the whole program, or a body in which these results replace these arguments."""
+        return self.run(jaxpr, arguments, None, constants)
 
     def is_table(self, aval: AbstractValue) -> bool:
         has_rows = isinstance(aval, ShapedArray) and aval.shape and aval.shape[0] in self.heights

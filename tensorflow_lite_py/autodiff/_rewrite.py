@@ -1,7 +1,7 @@
 """Runs the pass on a jaxpr, from arrays and `IndexedSlices` to arrays and `IndexedSlices`."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 from jax.core import ShapedArray
@@ -37,6 +37,7 @@ def rewrite(
     goal: Goal,
     may_be_sparse: Sequence[bool] | None = None,
     lazy: LazyRules | None = None,
+    engine: Callable[..., Interpreter] = Interpreter,
 ) -> list[Gradient]:
     """Evaluates `jaxpr`. An output marked in `may_be_sparse` is an `IndexedSlices` if it can be."""
     inner, constants = opened(jaxpr)
@@ -47,12 +48,18 @@ def rewrite(
     heights = {table.shape[0] for table in map(table_of, equations) if table is not None}
     heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
     stacks: set[Stack] = set()
-    if goal is Goal.SPEED:
-        if stacks := stacks_in(equations, avals_of([*inner.constvars, *inner.invars]), heights):
+    if goal in (Goal.SPEED, Goal.LAZY):
+        inputs = avals_of([*inner.constvars, *inner.invars])
+        if stacks := stacks_in(equations, inputs, heights, goal):
             rules = with_stacks(rules)
             heights |= {height for fields, rows in stacks for height in (rows, fields * rows)}
-        parts = (x for x in map(partial_access, equations) if x and x.table.shape[:2] not in stacks)
-        heights |= {h for x in parts if not is_cheaper_dense(x.slots, h := x.table.shape[0])}
+        trained = {getattr(x, "shape", None) for x in inputs if goal is Goal.LAZY}
+        heights |= {
+            x.table.shape[0]
+            for x in map(partial_access, equations)
+            if x and x.table.shape[:2] not in stacks
+            if x.table.shape in trained or not is_cheaper_dense(x.slots, x.table.shape[0])
+        }
     if lazy:
         rules, heights = {**rules, **lazy.rules}, heights | lazy.heights
     if not heights:
@@ -65,10 +72,10 @@ def rewrite(
     ) -> _Operands:
         @fuse
         def run() -> _Operands:
-            interpreter = Interpreter(_without(rules, without), root.heights, goal, stacks)
+            interpreter = engine(_without(rules, without), root.heights, goal, stacks)
             values = list(map(_as_value, operands, avals_of(inner.invars)))
             return _as_outputs(
-                interpreter, interpreter.run(inner, values, None, constants), allowed
+                interpreter, interpreter.run_step(inner, values, None, constants), allowed
             )
 
         # The user's code was checked as it was traced. The pass's caches outlive nested traces.
@@ -78,7 +85,9 @@ def rewrite(
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
     # rewritten program gets the derivative of the original one.
     def original(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
-        if lazy:  # the program as written is the dense optimizer, which has other results
+        if (
+            lazy or goal is Goal.LAZY
+        ):  # the program as written is the dense optimizer, which has other results
             return _joined(evaluate(constants, operands, without=CUSTOM_CALLS))
         dense = [from_summands(x).to_dense() if isinstance(x, Summands) else x for x in operands]
         outputs = jax.core.eval_jaxpr(inner, constants, *dense)

@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from .._arrays import check_arguments_fit
-from ._interpreter import Goal
-from ._rewrite import rewrite
+from ._speed_up import mark_wrapper, run_rewritten, unwrapped
 from ._steps import trace_step
 from .explain import explain_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 
-def row_sparse(step: Step, *, strict: bool = False) -> Step:
+def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
     """The same function with the same results, at a cost that follows the rows it touches.
 
     Wrap a step written with `jax.grad` and stock optax, then jit it and donate the parameters and
@@ -25,6 +24,8 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     Args:
         step: pure, but for changes to Flax NNX objects. What cannot stay sparse runs dense.
         strict: raise a `ValueError` with the text of `explain` for a dense table that is not small.
+        lazy: for optimizers that move every row, like Adam. The rows looked up get what `step`
+            gives them, in each table and in its optimizer's state, and the others keep their bits.
 
     Returns:
         A function that takes and gives what `step` does.
@@ -33,20 +34,25 @@ def row_sparse(step: Step, *, strict: bool = False) -> Step:
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
     >>> jax.jit(tfl.row_sparse(step, strict=True))(jnp.ones(8), jnp.array([1, 1]))[:3].tolist()
     [1.0, 0.0, 1.0]
+    >>> decayed = lambda table, ids: 0.5 * step(table, ids)
+    >>> jax.jit(tfl.row_sparse(decayed, lazy=True))(jnp.ones(8), jnp.array([1]))[:3].tolist()
+    [1.0, 0.25, 1.0]
     """
     if not callable(step):
         raise TypeError(f"step must be callable, got {step!r}.")
+    # The pass cannot make lazy what it has already rewritten.
+    plain = unwrapped(step)[0] if lazy else step
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
         check_arguments_fit(args, kwargs)
-        traced = trace_step(step, args, kwargs, check=True)
+        traced = trace_step(plain, args, kwargs, check=True)
         if strict:
-            report = explain_traced(step, traced, args, kwargs)
+            report = explain_traced(traced, lazy)
             if any(not (table.sparse or table.small) for table in report.tables):
                 raise ValueError(f"This step does not stay row-sparse.\n\n{report}")
-        outputs = rewrite(traced.jaxpr, traced.inputs, Goal.SPEED)
+        outputs = run_rewritten(traced, traced.inputs, lazy)
         return traced.rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
-    sparse_step._is_row_sparse = True  # type: ignore[attr-defined]
+    mark_wrapper(sparse_step, lazy)
     return cast(Step, sparse_step)

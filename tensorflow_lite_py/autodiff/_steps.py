@@ -7,16 +7,29 @@ NNX objects are carried back to the originals, and any other is refused.
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
-from .._arrays import PyTree
-from .._jaxprs import Traced, trace
+from .._arrays import PyTree, is_array
+from .._jaxprs import trace
 from .._splices import splice_tree
+from ._layout import Layout, leaves_of, named_arguments
+
+_Changes = dict[int, tuple[PyTree, PyTree]]  # old and new
 
 
-def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check: bool) -> Traced:
-    """The result's `rebuild` makes the changes. With `check`, one that it cannot make raises."""
+class Step(NamedTuple):
+    jaxpr: ClosedJaxpr
+    inputs: list[jax.Array]
+    rebuild: Callable[[Iterable[jax.Array]], PyTree]  # it makes the changes too
+    layout: Layout
+
+
+def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check: bool) -> Step:
+    """With `check`, a change that cannot be carried back raises."""
+    inputs, layouts = named_arguments(step, args, kwargs), []
     nnx = sys.modules.get("flax.nnx")  # whoever has its objects has imported it
 
     def nodes_of(arguments: PyTree) -> tuple[list[PyTree], Callable[..., PyTree]]:
@@ -27,6 +40,7 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
     graph = _Graph(nnx, originals) if nnx and originals else None
 
     def call(args: PyTree, kwargs: PyTree) -> PyTree:
+        positions = {id(x): i for i, x in enumerate(splice_tree((args, kwargs))[0])}
         if graph:
             copies, with_nodes = nodes_of((args, kwargs))
             nodes, find_changes = graph.joined(copies)
@@ -34,7 +48,10 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
         # Plain containers are exempt: steps often rebind an entry of their batch.
         objects = jax.tree.leaves((args, kwargs), lambda x: type(x) not in (dict, list, tuple))
         before = jax.tree.leaves(objects)
-        outputs = step(*args, **kwargs), find_changes() if graph else {}
+        result, changes = step(*args, **kwargs), find_changes() if graph else {}
+        outputs = result, {position: new for position, (_, new) in changes.items()}
+        replaced = [positions.get(id(old)) for old, new in changes.values() if is_array(new)]
+        layouts.append(Layout(inputs, leaves_of(result), replaced))
         if check:
             _check_none_lost(objects, {*map(id, before), *map(id, jax.tree.leaves(outputs))})
         return outputs
@@ -46,7 +63,7 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
         return result
 
     traced = trace(call, args, kwargs)
-    return traced._replace(rebuild=rebuild)
+    return Step(traced.jaxpr, traced.inputs, rebuild, layouts[0])
 
 
 class _Graph:
@@ -57,19 +74,19 @@ class _Graph:
         self._definition, state = nnx.split(nodes)
         self._leaves, self._structure = jax.tree.flatten(state)
 
-    def joined(self, copies: PyTree) -> tuple[list[PyTree], Callable[[], dict[int, jax.Array]]]:
+    def joined(self, copies: PyTree) -> tuple[list[PyTree], Callable[[], _Changes]]:
         """The copies, sharing what the originals share, and a way to find their changes."""
         originals = map(id, jax.tree.leaves(self._nodes))
         tracers = dict(zip(originals, jax.tree.leaves(copies), strict=True))
         before = [tracers.get(id(leaf), leaf) for leaf in self._leaves]
         nodes = self._nnx.merge(self._definition, jax.tree.unflatten(self._structure, before))
 
-        def find_changes() -> dict[int, jax.Array]:
+        def find_changes() -> _Changes:
             definition, state = self._nnx.split(nodes)
             if definition != self._definition:
                 return {}
             pairs = enumerate(zip(before, jax.tree.leaves(state), strict=True))
-            return {position: new for position, (old, new) in pairs if new is not old}
+            return {position: (old, new) for position, (old, new) in pairs if new is not old}
 
         return nodes, find_changes
 

@@ -7,7 +7,7 @@ import pytest
 
 import tensorflow_lite_py as tfl
 from tests.optax_catalog import CATALOG, update
-from tests.support import assert_close, densify, is_sparse, normal
+from tests.support import assert_close, assert_lazy, densify, is_sparse, normal
 
 PARAMS = {"table": normal(0, 24, 3), "w": normal(1, 3)}
 BATCHES = jnp.array([[1, 7, 7, 4], [7, 2, 23, 23], [1, 1, 1, 0]])
@@ -34,41 +34,62 @@ STAYS_SPARSE = {
     "sign_sgd",
     "zero_nans",
 }
+HOLDS_BACK = {"MultiSteps", "apply_every", "skip_large_updates"}
+NEEDS_WHOLE_TABLE = set()
+READS_WHOLE_TABLE = set()
 
 
 def loss(params, ids):
     return jnp.tanh(params["table"][ids] * params["w"] + 0.3).sum()
 
 
-def train(tx, grad, wrap=lambda step: step):
-    """Returns the parameters and state after three steps, and whether updates were sparse."""
-    kinds = []
-
+def make_step(tx, grad, kinds):
     def step(params, state, ids):
         updates, state = update(tx, grad(loss)(params, ids), state, params)
         kinds.append(is_sparse(updates["table"]))
         return optax.apply_updates(params, updates), state
 
-    step, trained = jax.jit(wrap(step)), (PARAMS, jax.jit(tx.init)(PARAMS))
+    return step
+
+
+def train(step, trained):
     for ids in BATCHES:
         trained = step(*trained, ids)
-    return trained, all(kinds)
+    return trained
 
 
 @pytest.mark.parametrize("name", CATALOG)
 def test_every_route_gives_the_dense_result_or_names_the_remedy(name):
     tx = CATALOG[name]()
-    expected, _ = train(tx, jax.grad)
-    assert_close(train(tx, jax.grad, tfl.row_sparse)[0], expected, 1e-4, 1e-5)
-    trained, stayed_sparse = train(tfl.optimizers.sparse(tx), tfl.grad)
-    assert_close(trained, expected, 1e-4, 1e-5)
-    assert stayed_sparse or name not in STAYS_SPARSE
+    start, kinds = (PARAMS, jax.jit(tx.init)(PARAMS)), []
+    plain = make_step(tx, jax.grad, [])
+    expected = train(jitted := jax.jit(plain), start)
+    assert_close(train(jax.jit(tfl.row_sparse(plain)), start), expected, 1e-4, 1e-5)
+    explicit = make_step(tfl.optimizers.sparse(tx), tfl.grad, kinds)
+    assert_close(train(jax.jit(explicit), start), expected, 1e-4, 1e-5)
+    assert all(kinds) or name not in STAYS_SPARSE
     try:
-        bare, _ = train(tx, tfl.grad)
+        bare = train(jax.jit(make_step(tx, tfl.grad, [])), start)
     except (TypeError, ValueError) as error:
         assert "tfl.optimizers.sparse" in str(error)
     else:
         assert_close(bare, expected, 1e-4, 1e-5)
+    check_lazy_step(name, plain, expected, jitted(*expected, BATCHES[0]))
+
+
+def check_lazy_step(name, step, before, plain):
+    lazy, ids = tfl.row_sparse(step, lazy=True), BATCHES[0]
+    if name in HOLDS_BACK:
+        with pytest.raises(ValueError, match="holds gradients back"):
+            lazy(*before, ids)
+        return
+    after = jax.jit(lazy)(*before, ids)
+    if name in NEEDS_WHOLE_TABLE:
+        assert_close(after, plain, 1e-4, 1e-5)
+    else:
+        assert_lazy(after, plain, before, ids, 1e-4, 1e-5)
+    (table,) = tfl.explain(lazy, *before, ids).tables
+    assert table.sparse == (name not in NEEDS_WHOLE_TABLE | READS_WHOLE_TABLE)
 
 
 def test_the_catalog_finds_optaxs_exports():
@@ -122,9 +143,9 @@ def line_search_step(wrap_tx, grad):
     return step
 
 
-@pytest.mark.parametrize("make_step", [lookahead_step, line_search_step])
-def test_optimizers_with_their_own_calling_conventions(make_step):
-    plain = make_step(lambda tx: tx, jax.grad)
+@pytest.mark.parametrize("step_of", [lookahead_step, line_search_step])
+def test_optimizers_with_their_own_calling_conventions(step_of):
+    plain = step_of(lambda tx: tx, jax.grad)
     expected = jax.jit(plain)(PARAMS, BATCHES[0])
-    for step in tfl.row_sparse(plain), make_step(tfl.optimizers.sparse, tfl.grad):
+    for step in tfl.row_sparse(plain), step_of(tfl.optimizers.sparse, tfl.grad):
         assert_close(jax.jit(step)(PARAMS, BATCHES[0]), expected, 1e-4, 1e-5)

@@ -1,5 +1,6 @@
 """Finds the user's source line behind an equation, and what to do about it."""
 
+import itertools
 import linecache
 import os
 import re
@@ -10,7 +11,9 @@ from typing import Any
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from ..._jaxprs import Site, has_label
+from ..._jaxprs import BACKWARD, Site, has_label
+from ..._primitives import shard_map_p
+from ..rules._backgrounds import ELEMENTWISE
 from ..rules._lazy import INSIDE_LAZY
 
 StackFrame = Any  # of jaxlib's tracebacks, which does not export the class
@@ -19,11 +22,14 @@ _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LIBRARIES = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
+LAZY_HELPS = "tfl.row_sparse(step, lazy=True) moves only the rows looked up, and is sparse here."
 _LAZY = "take gradients with tfl.grad, and wrap the optimizer in tfl.optimizers.lazy"
 _NOT_LAZY_YET = "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
+_KERAS = re.compile(r"[/\\]keras\w*[/\\]src[/\\](layers|optimizers|regularizers|constraints)[/\\]")
+_ENCLOSING = {lax.cond_p: "lax.cond", shard_map_p: "shard_map"}
 
 
-def blame(site: Site) -> tuple[str, str]:
+def blame(site: Site, lazy: bool) -> tuple[str, str]:
     """Where the dense work comes from, and the remedy."""
     if not site:
         return (
@@ -32,13 +38,40 @@ def blame(site: Site) -> tuple[str, str]:
         )
     frames, primitive = _frames(site), site[-1].primitive
     transform = _optax_transform(frames)
-    source = f"optax's {transform} ({primitive})" if transform else primitive.name
+    keras_method, keras_part = _in_keras(frames)
+    owner = f"optax's {transform}" if transform else keras_method and f"Keras's {keras_method}"
+    source = f"{owner} ({primitive})" if owner else primitive.name
     if frame := next(filter(_is_users, frames), None):
         code = linecache.getline(frame.file_name, frame.line_num).strip()
         source += f" at {frame.file_name}:{frame.line_num}" + (f": {code}" if code else "")
+    if lazy and (remedy := _remedy_if_lazy(site, bool(transform) or keras_part == "optimizers")):
+        return source, remedy
     if transform and has_label(site, INSIDE_LAZY):
         return source, _NOT_LAZY_YET
+    if keras_part == "optimizers":
+        return source, "this works on every row. Use Adagrad or plain SGD, with no weight decay."
+    if keras_part in ("regularizers", "constraints"):
+        return source, "this works on every row. Use weight_decay or activity_regularizer instead."
     return source, _remedy(primitive, transform)
+
+
+def _remedy_if_lazy(site: Site, in_optimizer: bool) -> str | None:
+    is_by_row = site[-1].primitive in ELEMENTWISE
+    if in_optimizer and not is_by_row:
+        return (
+            "this optimizer needs the whole table, so lazy=True leaves it as it is. Give the table "
+            "one that works row by row, like Adam. Under tfl.optimizers.lazy, norms are of the "
+            "touched rows."
+        )
+    if is_by_row and not has_label(site, BACKWARD):
+        for name in filter(None, (_ENCLOSING.get(eqn.primitive) for eqn in site)):
+            return f"lazy=True cannot follow an update out of this {name}. Wrap the step inside it."
+        if in_optimizer:
+            return (
+                "lazy=True needs a step that takes the table's gradient with jax.grad and applies "
+                "it. Mask a frozen table off the optimizer."
+            )
+    return None
 
 
 def _remedy(primitive: Primitive, transform: str | None) -> str:
@@ -86,3 +119,12 @@ def _optax_transform(frames: list[StackFrame]) -> str | None:
         if f"{os.sep}optax{os.sep}" in frame.file_name and inner and "update" in inner[0]:
             return factory
     return None
+
+
+def _in_keras(frames: list[StackFrame]) -> tuple[str, str]:
+    """The innermost method of a layer, an optimizer or the like, and which of those it is."""
+    for frame in itertools.takewhile(lambda frame: not _is_users(frame), frames):
+        found, name = _KERAS.search(frame.file_name), frame.function_name.split(".<locals>")[0]
+        if found and not name.rpartition(".")[2].startswith("assign"):
+            return name, found[1]
+    return "", ""

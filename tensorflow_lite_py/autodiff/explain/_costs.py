@@ -10,18 +10,21 @@ from jax import lax
 from ... import kernels
 from ..._jaxprs import Site
 from .._interpreter import is_cheaper_dense
+from .._survey import Lineage, Lookup, Survey, Use, loops_around
 from ..rules import RULES
+from ..rules._backgrounds import ELEMENTWISE
 from ..rules._indexing import SCATTERS
 from ._blame import blame
 from ._report import TableReport
-from ._survey import Lineage, Lookup, Survey, Use, loops_around
 
 _SMALL_WEIGHTS = 2**16  # numbers: a dense matrix that happens to be indexed, like a CRF's
+_ROW_BY_ROW = {*ELEMENTWISE, lax.broadcast_in_dim_p}
 _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
 
 class Costs:
-    def __init__(self, as_written: Survey, as_run: Survey) -> None:
+    def __init__(self, as_written: Survey, as_run: Survey, lazy: bool) -> None:
+        self._lazy = lazy
         self._with_inputs = {x.array.family for x in as_written.uses if x.array.inputs}
         # What the pass makes of an equation has that equation's traceback.
         self._origins: dict[int, list[tuple[int, Use]]] = defaultdict(list)
@@ -46,10 +49,12 @@ class Costs:
         small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
         counts = name, min(max([touched, *small]), height), height
         is_weights = dense and table.size < _SMALL_WEIGHTS and all(x.unusual for x in reads)
-        if small or is_weights:
+        if (small and (dense or not self._lazy)) or is_weights:
             return TableReport(*counts, sparse=False, small=True)
         if dense:
-            return TableReport(*counts, False, False, *blame(self._cause(dense, family)))
+            return TableReport(
+                *counts, False, False, *blame(self._cause(dense, family), self._lazy)
+            )
         slow_writes = bool(writes) and kernels.writes_whole_table(table.dtype)
         return TableReport(*counts, sparse=True, slow_writes=slow_writes)
 
@@ -73,7 +78,8 @@ class Costs:
         return next(filter(None, found), [])
 
     def _cause(self, dense: Sequence[Use], family: Lineage) -> Site:
-        """The first dense op, unless it is only a cast for a later one."""
+        """The first dense op, unless it could have run by rows but for a later one."""
+        could_wait = _ROW_BY_ROW if self._lazy else {lax.convert_element_type_p}
         ranked = []
         for use in dense:
             op, origins = use.site[-1].primitive, self._origins_of(use)
@@ -81,8 +87,7 @@ class Costs:
             # An op shares its traceback with its derivative, and with the others of one jnp call.
             alike = [x for x in origins if x[1].site[-1].primitive is op]
             for order, origin in alike[:1] or origins[-1:]:
-                is_cast = origin.site[-1].primitive is lax.convert_element_type_p
-                ranked.append((is_cast, order, origin.site))
+                ranked.append((origin.site[-1].primitive in could_wait, order, origin.site))
         return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
 
 

@@ -4,7 +4,7 @@ The step as written tells which inputs are tables. The program that the pass mak
 the one that runs, tells what they cost.
 """
 
-import inspect
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import jax
 
 from ... import kernels
-from ..._arrays import PyTree, is_array, is_inexact
-from ..._jaxprs import Traced, trace
-from .._interpreter import Goal
-from .._rewrite import rewrite
-from .._steps import trace_step
+from ..._arrays import PyTree, is_inexact
+from ..._jaxprs import trace
+from .._speed_up import run_rewritten, unwrapped
+from .._steps import Step, trace_step
+from .._survey import Lookup, Survey, arguments_of
+from ._blame import LAZY_HELPS
 from ._costs import Costs
 from ._report import Report
-from ._survey import Lineage, Lookup, Survey
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -41,30 +41,34 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     <BLANKLINE>
     Row kernels: ...
     """
-    plain: Any = step  # as its author wrote it
-    while hasattr(plain, "__wrapped__") and (
-        isinstance(plain, jax.stages.Wrapped) or hasattr(plain, "_is_row_sparse")
-    ):
-        plain = plain.__wrapped__
+    plain, lazy = unwrapped(step, through_jit=True)
     traced = trace_step(plain, args, kwargs, check=False)
     donated = _donated(step, args, kwargs) if isinstance(step, jax.stages.Wrapped) else None
-    return explain_traced(plain, traced, args, kwargs, donated)
+    return explain_traced(traced, lazy, donated)
 
 
-def explain_traced(
-    step: Callable[..., Any],
-    traced: Traced,
-    args: PyTree,
-    kwargs: PyTree,
-    donated: Sequence[bool] | None = None,
-) -> Report:
-    rewritten = trace(lambda inputs: rewrite(traced.jaxpr, inputs, Goal.SPEED), traced.inputs)
-    inputs = [
-        Lineage(frozenset([i]), views=frozenset([i]), varies=True)
-        for i in range(len(traced.inputs))
-    ]
+def explain_traced(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> Report:
+    report = _report(traced, lazy, donated)
+    if lazy or not any(table.source for table in report.tables):
+        return report
+    try:
+        if_lazy = _report(traced, lazy=True).tables
+    except ValueError:  # it refuses this step
+        return report
+    tables = (
+        dataclasses.replace(x, remedy=f"{LAZY_HELPS} Otherwise: {x.remedy}")
+        if x.source and then.sparse
+        else x
+        for x, then in zip(report.tables, if_lazy, strict=True)
+    )
+    return dataclasses.replace(report, tables=tuple(tables))
+
+
+def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> Report:
+    rewritten = trace(lambda inputs: run_rewritten(traced, inputs, lazy), traced.inputs)
+    inputs, names = arguments_of(traced.jaxpr), [x.name for x in traced.layout.inputs]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
-    costs, names = Costs(as_written, as_run), _input_names(step, args, kwargs)
+    costs = Costs(as_written, as_run, lazy)
     reports = [
         costs.report(names[i], inputs[i].family, traced.inputs[i], lookups)
         for i, lookups in sorted(_tables(as_written, traced.inputs).items())
@@ -96,21 +100,6 @@ def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Looku
 
 def _is_flattened(table: jax.Array, shape: tuple[int, ...]) -> bool:
     return table.ndim > len(shape) and table.shape[0] != shape[0]
-
-
-def _input_names(step: Callable[..., Any], args: PyTree, kwargs: PyTree) -> list[str]:
-    try:
-        parameters = list(inspect.signature(step).parameters.values())
-    except ValueError:
-        parameters = []
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    roots = [(named[i] if i < len(named) else f"args[{i}]", x) for i, x in enumerate(args)]
-    return [
-        root + jax.tree_util.keystr(path)
-        for root, argument in [*roots, *sorted(kwargs.items())]
-        for path, leaf in jax.tree.leaves_with_path(argument)
-        if is_array(leaf)
-    ]
 
 
 def _donated(jitted: Callable[..., Any], args: PyTree, kwargs: PyTree) -> list[bool] | None:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.tree_util import KeyPath
 
 from ..._jaxprs import bind, has_label, in_aval, out_aval
-from ...kernels import on_touched_p, per_row, set_rows, zero_padding
+from ...kernels import on_touched_p, per_row, zero_padding
 from .._forms import (
     Background,
     Deferred,
@@ -86,9 +86,9 @@ class LazyRules:
         inside = self._inside.setdefault(outer.slots, Slots(outer.ids, merged=True))
         entering = eqn.params["entering"]
         at = outer if entering else evaluator.select([inside], aval.shape[0])
-        rows = evaluator.rows(x, at)
         if old:
-            return [set_rows(interpreter.whole(old[0]).astype(aval.dtype), outer.ids, rows)]
+            return [evaluator.overwritten(old[0], x, at)]
+        rows = evaluator.rows(x, at)
         if not (entering and isinstance(x, Rows)):
             rows = zero_padding(outer.ids, rows, aval.shape[0])
         return [Rows(aval, (Part.of(inside if entering else outer.slots, rows),))]

@@ -82,7 +82,7 @@ def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -
 
 
 def _parts_of_rows(interpreter: Interpreter, eqn: JaxprEqn) -> Indexing | None:
-    access = partial_access(eqn) if interpreter.goal is Goal.SPEED else None
+    access = partial_access(eqn) if interpreter.goal in (Goal.SPEED, Goal.LAZY) else None
     if not (access and access.slots and interpreter.is_table(access.table)):
         return None
     is_split = any(map(kernels.explicit_sharding, avals_of([*eqn.invars, *eqn.outvars])))

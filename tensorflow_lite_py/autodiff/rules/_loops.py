@@ -43,7 +43,8 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
         carries = [
             Running(x, sums[i]) if i in sums else dense[i] for i, x in enumerate(carry_avals)
         ]
-        results, added = inner.run(body, [*constants, *carries, *xs]), {}
+        replaces = {i: first_carry + i for i in dense}
+        results, added = inner.run_step(body, [*constants, *carries, *xs], replaces), {}
         for i, carry in sums.items():
             if not (isinstance(after := results[i], Running) and after.carry is carry):
                 carry.wrong = True
@@ -113,7 +114,8 @@ def while_loop(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Res
         jaxpr: ClosedJaxpr, constants: list[jax.Array], carries: list[jax.Array]
     ) -> list[jax.Array]:
         inner = interpreter.child()
-        return inner.all_whole(inner.run(jaxpr, [*constants, *carries]))
+        replaces = {i: len(constants) + i for i in range(len(carries)) if jaxpr is body}
+        return inner.all_whole(inner.run_step(jaxpr, [*constants, *carries], replaces))
 
     return lax.while_loop(
         lambda carries: run(test, wholes[:first_constant], carries)[0],

@@ -16,7 +16,9 @@ from ._registry import rule_for
 
 @rule_for(*RELABELS, lax.stop_gradient_p)
 def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-    if len(operands) != 1 or not isinstance(x := operands[0], Form) or isinstance(x, Patch):
+    if len(operands) != 1 or not isinstance(x := operands[0], Form):
+        return None
+    if isinstance(x, Patch) and x.background.base is not None:  # it is cheap to write
         return None
     aval = out_aval(eqn)
     mesh, old_mesh = aval.sharding.mesh, x.aval.sharding.mesh

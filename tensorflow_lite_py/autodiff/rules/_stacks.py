@@ -29,7 +29,7 @@ from .._forms import (
     defer,
     flat_aval,
 )
-from .._interpreter import Interpreter, Results, Rule, is_cheaper_dense
+from .._interpreter import Goal, Interpreter, Results, Rule, is_cheaper_dense
 from ._backgrounds import ELEMENTWISE, after_moving
 from ._indexing import Indexing, indexing_of
 from ._kernels import table_of
@@ -39,14 +39,17 @@ Stack = tuple[int, ...]  # how many fields, and how many rows in each
 
 
 def stacks_in(
-    equations: Sequence[JaxprEqn], inputs: Sequence[ShapedArray], heights: Collection[int]
+    equations: Sequence[JaxprEqn],
+    inputs: Sequence[ShapedArray],
+    heights: Collection[int],
+    goal: Goal,
 ) -> set[Stack]:
     """Those that are looked up: directly, or after a reshape to one of the `heights`."""
     stacks = []
     for eqn in equations:
         if access := stack_access(eqn):
             is_small = is_cheaper_dense(access.slots, math.prod(access.table.shape[:2]))
-            stacks += [] if is_small else [access.table]
+            stacks += [] if is_small and goal is Goal.SPEED else [access.table]
         elif eqn.primitive is lax.reshape_p and flattens(eqn, in_aval(eqn), out_aval(eqn)):
             stacks += [in_aval(eqn)] if out_aval(eqn).shape[0] in heights else []
     shapes = {getattr(aval, "shape", None) for aval in inputs}

@@ -12,9 +12,9 @@ from jax import lax
 from jax.core import Atom, ShapedArray
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from ... import kernels
-from ..._arrays import is_inexact
-from ..._jaxprs import (
+from .. import kernels
+from .._arrays import is_inexact
+from .._jaxprs import (
     AnyJaxpr,
     Site,
     avals_of,
@@ -27,11 +27,11 @@ from ..._jaxprs import (
     out_aval,
     walk,
 )
-from ..._primitives import RELABELS
-from ..rules._backgrounds import ELEMENTWISE
-from ..rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
-from ..rules._kernels import ROW_READS
-from ..rules._stacks import flattens, stack_access
+from .._primitives import RELABELS
+from .rules._backgrounds import ELEMENTWISE
+from .rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
+from .rules._kernels import ROW_READS
+from .rules._stacks import flattens, stack_access
 
 _USERS_READS = kernels.look_up_p, kernels.sum_bags_p  # `take_rows` is an optimizer's
 _VIEWS = {
@@ -186,6 +186,17 @@ class Survey:
             self.writes += [use] if use.array.inputs or op in kernels.WRITES or sums else []
             return [use.array]
         return [Lineage()]
+
+
+def arguments_of(jaxpr: AnyJaxpr) -> list[Lineage]:
+    positions = (frozenset([i]) for i in range(len(opened(jaxpr)[0].invars)))
+    return [Lineage(itself, views=itself, varies=True) for itself in positions]
+
+
+def looked_up(jaxpr: AnyJaxpr) -> frozenset[int]:
+    """The positions of the arguments whose rows it reads."""
+    arrays = [x.use.array for x in Survey(jaxpr, arguments_of(jaxpr)).lookups]
+    return frozenset().union(*(x.inputs | x.views for x in arrays))
 
 
 def loops_around(use: Use) -> list[JaxprEqn]:

@@ -1,0 +1,38 @@
+"""What `row_sparse` runs in place of a step, and so what `explain` reads."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+
+from ..sparse._indexed_slices import Gradient
+from ._interpreter import Goal
+from ._rewrite import rewrite
+from ._steps import Step
+from .lazy_steps import LazyInterpreter
+
+
+def run_rewritten(step: Step, inputs: Sequence[jax.Array], lazy: bool) -> list[Gradient]:
+    if lazy:
+        return rewrite(step.jaxpr, inputs, Goal.LAZY, engine=partial(LazyInterpreter, step.layout))
+    return rewrite(step.jaxpr, inputs, Goal.SPEED)
+
+
+def mark_wrapper(wrapper: Any, lazy: bool) -> None:
+    # `functools.wraps` copies attributes to other decorators' wrappers, so the mark names its own.
+    wrapper._row_sparse = weakref.ref(wrapper), lazy
+
+
+def unwrapped(step: Any, through_jit: bool = False) -> tuple[Callable[..., Any], bool]:
+    """The step as its author wrote it, and whether it has been made lazy."""
+    lazy = False
+    while hasattr(step, "__wrapped__"):
+        owner, is_lazy = getattr(step, "_row_sparse", (lambda: None, False))
+        if owner() is step:
+            lazy |= is_lazy
+        elif not (through_jit and isinstance(step, jax.stages.Wrapped)):
+            break
+        step = step.__wrapped__
+    return step, lazy

@@ -1,0 +1,124 @@
+"""Keras's `fit`, with the model's `train_step` wrapped."""
+
+import inspect
+
+import jax
+import keras
+import numpy as np
+import pytest
+
+import tensorflow_lite_py as tfl
+from tests.support import MIB, assert_close, assert_lazy
+
+IDS, TARGETS = np.array([1, 7, 7, 4]), np.array([0.5, -1.0, 2.0, 1.0], np.float32)
+EXPORTED = {
+    name: optimizer
+    for name, optimizer in vars(keras.optimizers).items()
+    if inspect.isclass(optimizer) and keras.optimizers.Optimizer in optimizer.__mro__[1:]
+}
+OPTIMIZERS = EXPORTED | {
+    "LossScaleOptimizer": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),
+    "MultiOptimizer": lambda: keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(
+            keras.optimizers.SGD(), {".*items.*": keras.optimizers.Adam()}
+        )
+    ),
+    "everything": lambda: keras.optimizers.SGD(
+        0.1, 0.9, nesterov=True, weight_decay=0.1, global_clipnorm=0.5, use_ema=True
+    ),
+}
+NEEDS_WHOLE_TABLE = {"Adafactor", "Lamb"}
+
+
+def compiled(optimizer, rows=40, embedding=(), **options):
+    keras.utils.set_random_seed(0)
+    items = keras.layers.Embedding(rows, 3, name="items", **dict(embedding))
+    model = keras.Sequential(
+        [keras.Input((), dtype="int32"), items, keras.layers.Dense(1)], name="m"
+    )
+    model.compile(optimizer, "mse", **options)
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def state_of(model):
+    lists = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
+    return tuple([x.numpy() for x in own] for own in (*lists, model.metrics_variables))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_is_lazy_or_says_that_it_is_dense(name):
+    model = compiled(OPTIMIZERS[name]())
+    plain, lazy = jax.jit(model.train_step), tfl.row_sparse(model.train_step, lazy=True)
+    before = plain(state_of(model), (IDS + 1, TARGETS))[1]
+    arguments = before, (IDS, TARGETS)
+    (logs, after), (expected_logs, expected) = jax.jit(lazy)(*arguments), plain(*arguments)
+    (table,) = tfl.explain(lazy, *arguments).tables
+    assert_close(logs, expected_logs)
+    assert table.sparse == (name not in NEEDS_WHOLE_TABLE)
+    if table.sparse:
+        assert_lazy(after, expected, before, IDS)
+    else:
+        assert_close(after, expected)
+        assert f"Keras's {name}." in table.source and "needs the whole table" in table.remedy
+
+
+def test_the_sweep_finds_the_exports():
+    assert {"Adam", "AdamW", "Ftrl", "Lion", "Muon", "Nadam"} < EXPORTED.keys()
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_fit_with_adagrad_is_unchanged(steps_per_execution):
+    models = [compiled("adagrad", steps_per_execution=steps_per_execution) for _ in range(2)]
+    models[0].train_step = tfl.row_sparse(models[0].train_step, strict=True)
+    runs = [x.fit(IDS, TARGETS, batch_size=2, epochs=2, shuffle=False, verbose=0) for x in models]
+    assert_close(runs[0].history, runs[1].history)
+    assert_close(*map(state_of, models))
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_fit_with_lazy_adam_leaves_the_first_batchs_rows_alone_and_can_be_saved(
+    steps_per_execution, tmp_path
+):
+    model, plain = compiled("adam", steps_per_execution=steps_per_execution), compiled("adam")
+    model.train_step = tfl.row_sparse(model.train_step, lazy=True, strict=True)
+    model.fit(IDS, TARGETS, batch_size=2, shuffle=False, verbose=0)
+    plain.train_on_batch(IDS[:2], TARGETS[:2])
+    before = state_of(plain)[:3]
+    plain.train_on_batch(IDS[2:], TARGETS[2:])
+    after, expected = state_of(model)[:3], state_of(plain)[:3]
+    assert_close(after[0][0][1], before[0][0][1])
+    assert not np.allclose(expected[0][0][1], before[0][0][1])
+    assert_close(after[0][0][IDS[2:]], expected[0][0][IDS[2:]])
+    model.save(tmp_path / "model.keras")
+    assert_close(state_of(keras.saving.load_model(tmp_path / "model.keras"))[:3], after, 0, 0)
+
+
+def test_accumulation_is_refused_and_nothing_is_changed():
+    model = compiled(keras.optimizers.Adam(gradient_accumulation_steps=2))
+    model.train_step, before = tfl.row_sparse(model.train_step, lazy=True), state_of(model)
+    with pytest.raises(
+        ValueError, match=r"gradients back .* in adam.*/m_items_embeddings_gradient_acc"
+    ):
+        model.fit(IDS, TARGETS, verbose=0)
+    assert_close(state_of(model)[:3], before[:3], 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "embedding", "source", "remedy"),
+    [
+        ("adam", {}, "Keras's Adam.", "lazy=True"),
+        ("sgd", {"embeddings_regularizer": "l2"}, "Keras's L2.__call__", "weight_decay"),
+    ],
+)
+def test_explain_uses_keras_names(optimizer, embedding, source, remedy):
+    model = compiled(optimizer, embedding=embedding)
+    (table,) = tfl.explain(model.train_step, state_of(model), (IDS, TARGETS)).tables
+    assert table.path == "m/items/embeddings" and source in table.source and remedy in table.remedy
+
+
+def test_it_costs_its_rows():
+    model = compiled("adamw", rows=10**6)
+    step = jax.jit(tfl.row_sparse(model.train_step, lazy=True), donate_argnums=0)
+    memory = step.lower(state_of(model), (IDS, TARGETS)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < MIB

@@ -1,0 +1,346 @@
+"""`row_sparse(step, lazy=True)`, against the plain step with its other rows put back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+
+import tensorflow_lite_py as tfl
+from tests.support import MIB, assert_close, assert_lazy, normal, struct, temporaries
+
+HEIGHT = 24
+TABLE, MOMENT, SQUARE = normal(0, HEIGHT, 3), normal(1, HEIGHT, 3), normal(2, HEIGHT, 3) ** 2
+IDS = jnp.array([1, 7, 7, 4])
+
+
+def loss(table, ids):
+    return jnp.tanh(table[ids] + 0.3).sum()
+
+
+gradient = jax.grad(loss)
+
+
+def optax_step(tx, loss=loss):
+    def step(params, state, ids):
+        updates, state = tx.update(jax.grad(loss)(params, ids), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def warm(tx, params=TABLE):
+    """A state that every row has moved, so that the plain step would move them all again."""
+    ones = jax.tree.map(jnp.ones_like, params)
+    return jax.jit(lambda: tx.update(ones, tx.init(params), params)[1])()
+
+
+def lazy(step, **options):
+    return jax.jit(tfl.row_sparse(step, lazy=True, **options))
+
+
+def momentum(w, m, ids):
+    m = 0.9 * m + gradient(w, ids) + 0.1 * w
+    return 0.99 * w - 0.1 * m, m
+
+
+def adam(w, m, v, ids, b1=0.9, b2=0.99):
+    g = gradient(w, ids) + 0.1 * w
+    m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
+    return w - 0.1 * m / (jnp.sqrt(v) + 1e-3), m, v
+
+
+def ftrl(w, z, n, ids):
+    g = gradient(w, ids)
+    z = z + g - (jnp.sqrt(n + g * g) - jnp.sqrt(n)) * w
+    return -z / jnp.sqrt(n + g * g), z, n + g * g
+
+
+def nesterov(x, y, ids):
+    new = x - 0.1 * gradient(x, ids)
+    return new + 0.9 * (new - y), new
+
+
+def averaged(w, average, ids):
+    w = w - 0.1 * gradient(w, ids)
+    return w, 0.99 * average + 0.01 * w
+
+
+def pruned(w, m, ids, mask=SQUARE):
+    w, m = momentum(w, m, ids)
+    return w * (mask > 0.2), m
+
+
+def normalised(w, m, ids):
+    w, m = momentum(w, m, ids)
+    return w / jnp.linalg.norm(w, axis=1, keepdims=True), m
+
+
+def bundled(step):
+    return lambda state, ids: step(*state, ids)
+
+
+@pytest.mark.parametrize(
+    ("step", "state"),
+    [
+        *((step, (TABLE, MOMENT)) for step in (momentum, averaged, pruned, normalised)),
+        (adam, (TABLE, MOMENT, SQUARE)),
+        (lambda *a: adam(*a, *(jnp.tanh(a[-1][:2] + 1.0))), (TABLE, MOMENT, SQUARE)),
+    ],
+)
+def test_hand_written_optimizers(step, state):
+    assert_lazy(lazy(step, strict=True)(*state, IDS), jax.jit(step)(*state, IDS), state, IDS)
+
+
+@pytest.mark.parametrize(
+    ("step", "state"), [(ftrl, (TABLE, MOMENT, SQUARE)), (nesterov, (TABLE, MOMENT))]
+)
+def test_where_the_arithmetic_leaves_doubt_the_layout_has_to_tell(step, state):
+    with pytest.raises(ValueError, match="Take each table and its optimizer's state in one arg"):
+        lazy(step)(*state, IDS)
+    assert_lazy(lazy(bundled(step))(state, IDS), jax.jit(step)(*state, IDS), state, IDS)
+
+
+def test_results_may_come_in_any_order_and_under_any_name():
+    def step(w, m, v, ids):
+        return dict(zip("cab", adam(w, m, v, ids), strict=True)), loss(w, ids), gradient(w, ids)
+
+    arguments = TABLE, MOMENT, SQUARE, IDS
+    (state, *rest), (plain, *expected) = lazy(step)(*arguments), jax.jit(step)(*arguments)
+    assert_lazy(state, plain, dict(zip("cab", arguments, strict=False)), IDS)
+    assert_close(rest, expected)
+
+
+def test_outside_jit_with_one_array_for_both_moments():
+    state = TABLE, SQUARE, SQUARE
+    assert_lazy(tfl.row_sparse(adam, lazy=True)(*state, IDS), adam(*state, IDS), state, IDS)
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.adam(0.1), optax.adamw(0.1), optax.inject_hyperparams(optax.adamw)(0.1)]
+)
+def test_updates_are_not_taken_for_the_new_table(tx):
+    def step(params, state, ids):
+        return tx.update({"table": gradient(params["table"], ids)}, state, params)
+
+    with pytest.raises(ValueError, match=r"which argument the step's result\[0\]\['table'\]"):
+        lazy(step)({"table": TABLE}, tx.init({"table": TABLE}), IDS)
+
+
+def test_a_state_that_comes_back_swapped_is_refused():
+    with pytest.raises(ValueError, match="cannot tell which argument"):
+        lazy(lambda state, ids: momentum(*state, ids)[::-1])((TABLE, MOMENT), IDS)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.MultiSteps(optax.sgd(0.1), 2),
+        optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)), 2),
+        optax.chain(optax.adam(0.1), optax.apply_every(2)),
+    ],
+)
+def test_holding_gradients_back_is_refused(tx):
+    with pytest.raises(ValueError, match=r"holds gradients back for a later one, in state.*acc"):
+        lazy(optax_step(tx))(TABLE, tx.init(TABLE), IDS)
+
+
+def test_so_is_doing_that_by_hand():
+    def step(w, total, count, ids):
+        total, is_due = total + gradient(w, ids), count % 4 == 3
+        return jnp.where(is_due, w - 0.1 * total, w), jnp.where(is_due, 0, total), count + 1
+
+    with pytest.raises(ValueError, match="for a later one, in total"):
+        lazy(step)(TABLE, MOMENT, 0, IDS)
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        (lambda table, ids: jnp.sin(table[ids[0]] @ table.T).sum(), "matrix product"),
+        (lambda table, ids: jnp.square(table).sum(), "every row"),
+    ],
+)
+def test_a_table_with_a_dense_gradient_gets_the_plain_step_and_the_others_are_lazy(extra, cause):
+    def two_tables(params, ids):
+        return loss(params["a"], ids) * loss(params["b"], ids[:2]) + extra(params["b"], ids)
+
+    tx, params = optax.adamw(0.1), {"a": TABLE, "b": MOMENT}
+    step, state = optax_step(tx, two_tables), (params, warm(tx, params))
+    new, plain = lazy(step)(*state, IDS), jax.jit(step)(*state, IDS)
+    of = lambda key, state: (state[0][key], state[1][0].mu[key], state[1][0].nu[key])  # noqa: E731
+    assert_lazy(of("a", new), of("a", plain), of("a", state), IDS)
+    assert_close(of("b", new), of("b", plain))
+    a, b = tfl.explain(lazy(step), *state, IDS).tables
+    assert a.sparse and not b.sparse and cause in b.remedy
+    with pytest.raises(ValueError, match="does not stay row-sparse"):
+        lazy(step, strict=True)(*state, IDS)
+
+
+@pytest.mark.parametrize("of_new", [False, True])
+def test_a_norm_of_the_table_makes_its_whole_update_plain(of_new):
+    def step(*arguments):
+        state = adam(*arguments)
+        return state, jnp.linalg.norm(state[0] if of_new else arguments[0])
+
+    arguments = TABLE, MOMENT, SQUARE, IDS
+    assert_close(lazy(step)(*arguments), jax.jit(step)(*arguments))
+    (table,) = tfl.explain(lazy(step), *arguments).tables
+    assert "reduce_sum" in table.source and "jnp.linalg.norm(" in table.source
+
+
+def test_what_is_no_optimizer_stays_as_it_is():
+    def step(w, m, counts, mean, ids):
+        counts = 0.5 * counts + jax.ops.segment_sum(w[ids], ids, HEIGHT)
+        return momentum(w, m, ids), (counts, 0.5 * (mean + gradient(w, ids + 1)))
+
+    arguments = TABLE, MOMENT, SQUARE, SQUARE + 1, IDS
+    new, plain = lazy(step)(*arguments), jax.jit(step)(*arguments)
+    assert_lazy(new[0], plain[0], arguments[:2], IDS)
+    assert_close(new[1], plain[1])
+
+
+def test_a_running_mean_of_micro_batches_is_not_made_lazy():
+    def step(w, ids):
+        body = lambda mean, ids: (0.5 * mean + gradient(w, ids), None)  # noqa: E731
+        return w - lax.scan(body, jnp.zeros_like(w), ids.reshape(2, 2))[0]
+
+    assert_close(lazy(step)(TABLE, IDS), jax.jit(step)(TABLE, IDS))
+
+
+def test_micro_batches_that_are_summed_in_one_step():
+    def step(w, m, ids):
+        body = lambda total, ids: (total + gradient(w, ids), None)  # noqa: E731
+        m = 0.9 * m + lax.scan(body, jnp.zeros_like(w), ids.reshape(2, 2))[0] / 2
+        return w - m, m
+
+    state = TABLE, MOMENT
+    assert_lazy(lazy(step, strict=True)(*state, IDS), jax.jit(step)(*state, IDS), state, IDS)
+
+
+@pytest.mark.parametrize("loop", ["scan", "while", "cond"])
+def test_each_turn_of_a_loop_is_a_step(loop):
+    batches, step = jnp.stack([IDS, IDS + 3]), bundled(ftrl if loop == "scan" else adam)
+
+    def epoch(state, batches, turns):
+        if loop == "while":
+            return lax.fori_loop(0, turns, lambda i, state: step(state, batches[i]), state)
+        if loop == "scan":
+            return lax.scan(lambda state, ids: (step(state, ids), None), state, batches)[0]
+        maybe = lambda state, ids: lax.cond(ids[0] >= 0, step, lambda s, _: s, state, ids)  # noqa: E731
+        return lax.scan(lambda state, ids: (maybe(state, ids), None), state, batches)[0]
+
+    start = TABLE, MOMENT, SQUARE
+    middle = jax.tree.map(lambda new, old: old.at[IDS].set(new[IDS]), step(start, IDS), start)
+    end = lazy(epoch, strict=True)(start, batches, jnp.array(2))
+    assert_close(
+        end,
+        jax.tree.map(
+            lambda new, old: old.at[IDS + 3].set(new[IDS + 3]), step(middle, IDS + 3), middle
+        ),
+    )
+
+
+@pytest.mark.parametrize("poison", [1.0, np.nan])
+def test_a_step_that_its_optimizer_may_skip(poison):
+    tx = optax.apply_if_finite(optax.adamw(0.1), 3)
+    step = optax_step(tx, lambda table, batch: batch[1] * loss(table, batch[0]))
+    state, batch = (TABLE, warm(tx)), (IDS, jnp.array(poison))
+    assert_lazy(lazy(step, strict=True)(*state, batch), jax.jit(step)(*state, batch), state, IDS)
+
+
+@pytest.mark.parametrize(
+    ("shape", "read", "rows"),
+    [
+        ((3, 2), lambda t, ids: t[ids % 2], [0, 1]),  # so small that the pass would leave it dense
+        ((HEIGHT,), lambda t, ids: t[ids], IDS),
+        ((8, 3), lambda t, ids: t[ids, :2], IDS),
+        ((HEIGHT, 3), lambda t, ids: jnp.cos(t)[ids], IDS),
+        ((HEIGHT, 3), lambda t, ids: t[ids] * (ids != 4)[:, None], IDS),  # a gradient of zero
+        ((HEIGHT, 3), lambda t, ids: tfl.embedding_bag(t, ids.reshape(2, 2)), IDS),
+        ((HEIGHT, 3), lambda t, ids: lax.cond(ids[0] > 0, lambda: t[ids], lambda: t[-ids]), IDS),
+        ((2, 8, 3), lambda t, ids: jax.vmap(jnp.take, (0, 0, None))(t, ids.reshape(2, 2), 0), None),
+    ],
+)
+def test_kinds_of_lookup(shape, read, rows):
+    tx, table = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)), normal(0, *shape)
+    step = optax_step(tx, lambda table, ids: jnp.sin(read(table, ids)).sum().astype(float))
+    state = table, warm(tx, table)
+    results = lazy(step, strict=True)(*state, IDS), jax.jit(step)(*state, IDS), state
+    if rows is None:
+        results = jax.tree.map(lambda x: x.reshape(16, 3) if x.ndim else x, results)
+    assert_lazy(*results, np.array([1, 7, 15, 12] if rows is None else rows))
+
+
+def test_the_usual_nnx_step():
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(lambda model: jnp.sin(model(ids)).sum())(model))
+
+    def trained(second_step):
+        model = nnx.Embed(HEIGHT, 3, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.adamw(0.1), wrt=nnx.Param)
+        jitted(model, optimizer, jnp.array([0, 1, 2, 3]))
+        second_step(model, optimizer, IDS)
+        return jax.tree.leaves((model, optimizer))
+
+    jitted, wrapped = nnx.jit(step), nnx.jit(tfl.row_sparse(step, lazy=True, strict=True))
+    assert_lazy(trained(wrapped), trained(jitted), trained(lambda *_: None), IDS)
+
+
+def test_replicas_that_average_their_gradients():
+    def step(w, m, ids):
+        m = 0.9 * m + lax.pmean(gradient(w, ids), "replica")
+        return w - m, m
+
+    state = TABLE, MOMENT
+    each = jax.tree.map(lambda x: jnp.stack([x, x]), state)
+    new, plain = (
+        jax.tree.map(lambda x: np.asarray(x)[1], jax.pmap(f, "replica")(*each, IDS.reshape(2, 2)))
+        for f in (tfl.row_sparse(step, lazy=True), step)
+    )
+    assert_lazy(new, plain, state, IDS)
+
+
+def test_sharded_tables():
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    state = tuple(tfl.distribute.shard_table(x, mesh) for x in (TABLE, MOMENT, SQUARE))
+    new = lazy(adam)(*state, IDS)
+    assert_lazy(new, jax.jit(adam)(*state, IDS), state, IDS)
+    assert new[0].sharding.is_equivalent_to(state[0].sharding, 2)
+
+
+def test_its_derivative_is_that_of_the_lazy_step():
+    def by_hand(w, m, ids):
+        return tuple(old.at[ids].set(new[ids]) for new, old in zip(momentum(w, m, ids), (w, m)))  # noqa: B905
+
+    ids = jnp.array([1, 7, 4])
+    wrapped, expected = (
+        jax.jit(jax.grad(lambda w, step=step: jnp.sin(step(w, MOMENT, ids)[0]).sum()))(TABLE)
+        for step in (tfl.row_sparse(momentum, lazy=True), by_hand)
+    )
+    assert_close(wrapped, expected)
+
+
+def test_wrapping_a_wrapped_step_makes_it_lazy():
+    state = TABLE, MOMENT
+    assert_lazy(lazy(tfl.row_sparse(momentum))(*state, IDS), momentum(*state, IDS), state, IDS)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_it_costs_its_rows(dtype):
+    tx, table = optax.apply_if_finite(optax.adamw(0.1, eps=1e-4), 3), struct(10**7, 64, dtype=dtype)
+    arguments = table, jax.eval_shape(tx.init, table), struct(512, dtype=jnp.int32)
+    assert temporaries(tfl.row_sparse(optax_step(tx), lazy=True), *arguments, donate=(0, 1)) < MIB
+
+
+def test_explain_offers_it_only_where_it_helps():
+    def remedy(step, *state):
+        return tfl.explain(step, *state, IDS).tables[0].remedy
+
+    assert "lazy=True" in remedy(momentum, TABLE, MOMENT)
+    for tx in optax.lamb(0.1), optax.MultiSteps(optax.sgd(0.1), 2):
+        assert "lazy=True" not in remedy(optax_step(tx), TABLE, tx.init(TABLE))
+    lamb = optax.lamb(0.1)
+    assert "needs the whole table" in remedy(lazy(optax_step(lamb)), TABLE, lamb.init(TABLE))
