@@ -3,12 +3,13 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.tree_util import KeyPath
 
 from .._arrays import PyTree, is_array
+from . import _keras
 
 
 class Leaf(NamedTuple):
@@ -63,24 +64,12 @@ def named_arguments(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -
         parameters = []
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     roots = [(named[i] if i < len(named) else f"args[{i}]", x) for i, x in enumerate(args)]
-    variables = _keras_variables(step)
+    variables = _keras.variable_names(step)
     return [
         leaf._replace(path=(root, *leaf.path), name=variables.get(leaf.name, leaf.name))
         for root, argument in [*roots, *sorted(kwargs.items())]
         for leaf in leaves_of(argument, root)
     ]
-
-
-def _keras_variables(step: Callable[..., PyTree]) -> dict[str, str]:
-    """A Keras model's `train_step` gets its variables' values in four lists."""
-    model: Any = getattr(step, "__self__", None)
-    if not (hasattr(model, "stateless_call") and step.__name__ == "train_step"):
-        return {}
-    lists = (
-        *(model.trainable_variables, model.non_trainable_variables),
-        *(model.optimizer.variables, model.metrics_variables),
-    )
-    return {f"state[{i}][{j}]": x.path for i, own in enumerate(lists) for j, x in enumerate(own)}
 
 
 def _containers(leaves: Sequence[Leaf]) -> Iterator[tuple[KeyPath, object, list[int]]]:

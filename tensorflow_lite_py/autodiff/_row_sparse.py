@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._arrays import check_arguments_fit
+from . import _keras
 from ._speed_up import mark_wrapper, run_rewritten, unwrapped
 from ._steps import trace_step
 from .explain import explain_traced
@@ -42,6 +43,7 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         raise TypeError(f"step must be callable, got {step!r}.")
     # The pass cannot make lazy what it has already rewritten.
     plain = unwrapped(step)[0] if lazy else step
+    _keras.prepare_for_fit(plain, lazy)
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:

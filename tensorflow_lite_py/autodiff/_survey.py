@@ -162,7 +162,7 @@ class Survey:
         for array, aval, own in zip(arrays, avals_of(outer), avals_of(inner), strict=True):
             is_whole = len(_shape(aval)) == len(_shape(own))
             self.work += [] if is_whole else _uses(site, [array], [aval])
-            passed.append(array if is_whole else Lineage())
+            passed.append(array if is_whole else Lineage(views=array.views, varies=array.varies))
         return passed
 
     def _row_access(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:

@@ -81,6 +81,7 @@ def test_fit_with_lazy_adam_leaves_the_first_batchs_rows_alone_and_can_be_saved(
     steps_per_execution, tmp_path
 ):
     model, plain = compiled("adam", steps_per_execution=steps_per_execution), compiled("adam")
+    model.make_train_function()  # as an earlier `fit` does
     model.train_step = tfl.row_sparse(model.train_step, lazy=True, strict=True)
     model.fit(IDS, TARGETS, batch_size=2, shuffle=False, verbose=0)
     plain.train_on_batch(IDS[:2], TARGETS[:2])
@@ -94,14 +95,15 @@ def test_fit_with_lazy_adam_leaves_the_first_batchs_rows_alone_and_can_be_saved(
     assert_close(state_of(keras.saving.load_model(tmp_path / "model.keras"))[:3], after, 0, 0)
 
 
-def test_accumulation_is_refused_and_nothing_is_changed():
-    model = compiled(keras.optimizers.Adam(gradient_accumulation_steps=2))
-    model.train_step, before = tfl.row_sparse(model.train_step, lazy=True), state_of(model)
-    with pytest.raises(
-        ValueError, match=r"gradients back .* in adam.*/m_items_embeddings_gradient_acc"
-    ):
-        model.fit(IDS, TARGETS, verbose=0)
-    assert_close(state_of(model)[:3], before[:3], 0, 0)
+def test_accumulation_is_refused_before_fit_can_drop_the_weights():
+    model = compiled("adam")
+    wrapped_earlier = tfl.row_sparse(model.train_step, lazy=True)
+    model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
+    model.optimizer.build(model.trainable_variables)
+    with pytest.raises(ValueError, match="gradient_accumulation_steps holds gradients back"):
+        tfl.row_sparse(model.train_step, lazy=True)
+    with pytest.raises(ValueError, match=r"back .* in adam.*/m_items_embeddings_gradient_acc"):
+        wrapped_earlier(state_of(model), (IDS, TARGETS))
 
 
 @pytest.mark.parametrize(

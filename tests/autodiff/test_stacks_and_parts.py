@@ -49,6 +49,8 @@ STACKED = {
     "reshape": lambda t, i: t.reshape(-1, WIDTH)[i % 9 + FIELD * t.shape[1]],
     "cast and scaled": lambda t, i: (t.astype(jnp.float16) * (1 + FIELD[..., None]))[FIELD, i % 9],
     "take_along_axis": lambda t, i: jnp.take_along_axis(t, i[..., None] % 9, 1),
+    "parts of rows": lambda t, i: t[FIELD, i, 1:3],
+    "vmap of single numbers": jax.vmap(lambda t, i: filled(t.at[i, i % 6 - 1])),
 }
 SINGLE = {
     "first columns": lambda t, i: t[i, :2],
@@ -64,7 +66,6 @@ SINGLE = {
 STILL_DENSE = {
     "stack: one id for all fields": lambda t, i: t[:, i[0]],
     "stack: a slice first": lambda t, i: t[1][i],
-    "stack: parts of rows": lambda t, i: t[FIELD, i, :2],
     "columns first": lambda t, i: t[:, :2][i],
     "transposed": lambda t, i: t.T[:, i[0]],
     "flattened": lambda t, i: t.ravel()[i],

@@ -35,8 +35,12 @@ STAYS_SPARSE = {
     "zero_nans",
 }
 HOLDS_BACK = {"MultiSteps", "apply_every", "skip_large_updates"}
-NEEDS_WHOLE_TABLE = set()
-READS_WHOLE_TABLE = set()
+NEEDS_WHOLE_TABLE = {
+    *("adafactor", "factored adafactor", "scale_by_param_block_norm", "scale_by_param_block_rms"),
+    *("fromage", "lamb", "lars", "scale_by_trust_ratio", "adaptive_grad_clip"),
+    *("add_noise", "noisy_sgd", "lbfgs", "scale_by_lbfgs", "sm3", "scale_by_sm3"),
+    *("flatten", "scale_by_distance_over_gradients"),
+}
 
 
 def loss(params, ids):
@@ -88,8 +92,8 @@ def check_lazy_step(name, step, before, plain):
         assert_close(after, plain, 1e-4, 1e-5)
     else:
         assert_lazy(after, plain, before, ids, 1e-4, 1e-5)
-    (table,) = tfl.explain(lazy, *before, ids).tables
-    assert table.sparse == (name not in NEEDS_WHOLE_TABLE | READS_WHOLE_TABLE)
+    table = tfl.explain(lazy, *before, ids).tables[0]
+    assert (table.path, table.sparse) == ("params['table']", name not in NEEDS_WHOLE_TABLE)
 
 
 def test_the_catalog_finds_optaxs_exports():

@@ -85,7 +85,10 @@ def _remedy(primitive: Primitive, transform: str | None) -> str:
             "looked-up rows instead, or untie the layer."
         )
     if primitive is lax.scan_p:
-        return "the loop's carry may only have rows added to it. Scale or use it after the loop."
+        return (
+            "the loop's carry may only have rows added to it. Scale or use it after the loop. To "
+            "look up a stack of tables, use vmap and not a loop."
+        )
     return "this reads or changes every row. Apply it to the looked-up rows, not to the table."
 
 

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 
 from ... import kernels
-from ..._jaxprs import Site
+from ..._jaxprs import Site, in_aval
 from .._interpreter import is_cheaper_dense
 from .._survey import Lineage, Lookup, Survey, Use, loops_around
 from ..rules import RULES
@@ -23,7 +23,9 @@ _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
 
 class Costs:
-    def __init__(self, as_written: Survey, as_run: Survey, lazy: bool) -> None:
+    def __init__(
+        self, inputs: Sequence[Lineage], as_written: Survey, as_run: Survey, lazy: bool
+    ) -> None:
         self._lazy = lazy
         self._with_inputs = {x.array.family for x in as_written.uses if x.array.inputs}
         # What the pass makes of an equation has that equation's traceback.
@@ -35,12 +37,17 @@ class Costs:
         by_rows = RULES.keys() - SCATTERS
         dense = [x for x in as_run.writes if not x.array.inputs]
         dense += [x for x in as_run.work if x.array.inputs or x.site[-1].primitive not in by_rows]
-        self._uses = list(map(self._by_table, (as_run.writes, dense)))
+        self._writes, self._dense = map(self._by_table, (as_run.writes, dense))
+        # `vmap` may stack copies of a table. Masks of that shape have no other tie to it.
+        copied = {x.shape: x.array.views for x in as_written.work if _stacks_copies(x)}
+        for use in as_run.work:
+            for position in copied.get(use.shape, ()):
+                self._dense[inputs[position].family].append(use)
 
     def report(
         self, name: str, family: Lineage, table: jax.Array, reads: Sequence[Lookup]
     ) -> TableReport:
-        writes, dense = (x[family] + x[table.shape] for x in self._uses)
+        writes, dense = (x[family] + x[table.shape] for x in (self._writes, self._dense))
         gradients = _gradients(writes)
         height = max(_rows_in(table.shape, x) for x in reads)
         lookups = [x.use._replace(shape=(min(_rows_in(x.use.shape, x), height),)) for x in reads]
@@ -89,6 +96,12 @@ class Costs:
             for order, origin in alike[:1] or origins[-1:]:
                 ranked.append((origin.site[-1].primitive in could_wait, order, origin.site))
         return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
+
+
+def _stacks_copies(use: Use) -> bool:
+    eqn = use.site[-1]
+    is_broadcast = eqn.primitive is lax.broadcast_in_dim_p and bool(use.array.views)
+    return is_broadcast and use.shape[0] != 1 and use.shape[1:] == in_aval(eqn).shape
 
 
 def _rows_in(shape: tuple[int, ...], lookup: Lookup) -> int:

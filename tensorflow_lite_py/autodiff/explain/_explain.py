@@ -68,7 +68,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
     rewritten = trace(lambda inputs: run_rewritten(traced, inputs, lazy), traced.inputs)
     inputs, names = arguments_of(traced.jaxpr), [x.name for x in traced.layout.inputs]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
-    costs = Costs(as_written, as_run, lazy)
+    costs = Costs(inputs, as_written, as_run, lazy)
     reports = [
         costs.report(names[i], inputs[i].family, traced.inputs[i], lookups)
         for i, lookups in sorted(_tables(as_written, traced.inputs).items())

@@ -41,14 +41,18 @@ class Indexing(NamedTuple):
         """Whether each slot names a row of the table, to have all or part of it."""
         return 0 in self.indexed and self.window[0] == 1 and not self.batched
 
-    def picks_whole(self, axes: int) -> bool:
-        """Whether each slot names a place on that many leading axes, and has all that is there."""
+    def picks(self, axes: int) -> bool:
+        """Whether each slot names a place on that many leading axes."""
         named = (
             set(range(axes)) <= {*self.indexed, *self.batched}
             and max(self.batched, default=0) < axes
         )
         fits = 0 < math.prod(self.table.shape[:axes]) <= kernels.MAX_HEIGHT
-        return named and fits and self.window == (1,) * axes + self.table.shape[axes:]
+        return named and fits and self.window[:axes] == (1,) * axes
+
+    def picks_whole(self, axes: int) -> bool:
+        """The same, and has all that is there."""
+        return self.picks(axes) and self.window[axes:] == self.table.shape[axes:]
 
     @property
     def rows_come_last(self) -> bool:

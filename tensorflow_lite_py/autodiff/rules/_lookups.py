@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -94,4 +95,7 @@ def _with_a_row_for_each_slot(access: Indexing, indices: jax.Array) -> tuple[jax
     ids = access.ids(indices)
     slots = jnp.where(ids < access.table.shape[0], lax.iota(jnp.int32, len(ids)), len(ids))
     columns = kernels.saturate_ids(jnp.asarray(indices), max(access.table.shape))
-    return ids, columns.at[..., access.indexed.index(0)].set(slots.reshape(columns.shape[:-1]))
+    by_slot = jnp.where(
+        np.equal([access.indexed], 0), slots[:, None], columns.reshape(len(ids), -1)
+    )
+    return ids, by_slot.reshape(columns.shape)

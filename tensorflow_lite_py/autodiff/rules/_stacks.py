@@ -66,10 +66,12 @@ def stacks_in(
 
 
 def stack_access(eqn: JaxprEqn) -> Indexing | None:
-    """None unless the equation reads or adds whole rows of a stack."""
+    """None unless the equation reads or adds rows of a stack, or parts of them."""
     access = indexing_of(eqn) if eqn.primitive in (lax.gather_p, lax.scatter_add_p) else None
-    is_stack = access and access.table.ndim > 1 and not access.picks_whole(1)
-    return access if access and is_stack and access.picks_whole(2) else None
+    if not (access and access.table.ndim > 1 and access.picks(2)) or access.picks_whole(1):
+        return None
+    fields, rows = access.table.shape[:2]  # otherwise it is a part of a row on the first axis
+    return access if access.picks_whole(2) or (fields < rows and 1 in access.indexed) else None
 
 
 def with_stacks(rules: Mapping[Primitive, Rule]) -> dict[Primitive, Rule]:
@@ -188,6 +190,8 @@ def _reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
 def _gather(interpreter: Interpreter, eqn: JaxprEqn, table: Value, indices: Value) -> Results:
     if not ((access := stack_access(eqn)) and interpreter.is_stack(access.table)):
         return None
+    if not access.picks_whole(2):
+        return [_on_parts_of_rows(interpreter, eqn, access, table, indices)]
     options = (
         {"mode": "clip"}
         if access.clamps
@@ -205,6 +209,8 @@ def _gather(interpreter: Interpreter, eqn: JaxprEqn, table: Value, indices: Valu
 def _scatter(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     if not (access := stack_access(eqn)):
         return None
+    if not access.picks_whole(2):
+        return [Stacked(out_aval(eqn), _on_parts_of_rows(interpreter, eqn, access, table, *rest))]
 
     def add(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False)
@@ -212,6 +218,30 @@ def _scatter(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value
     indices, block = interpreter.all_whole(rest)
     operands = interpreter.evaluator.flat(table), access.ids(indices, 2), access.to_rows(block, 2)
     return [Stacked(out_aval(eqn), _run(interpreter, add, *operands))]
+
+
+def _on_parts_of_rows(
+    interpreter: Interpreter, eqn: JaxprEqn, access: Indexing, table: Value, *rest: Value
+) -> Value:
+    """The same op on `[fields * rows, 1, ...]`, with one index in place of the first two."""
+    indices, *block = interpreter.all_whole(rest)
+    ids = access.ids(indices, 2).reshape(indices.shape[:-1])
+    inner = {axis: i for i, axis in enumerate(access.indexed) if axis > 1}
+    columns = kernels.saturate_ids(jnp.asarray(indices), max(access.table.shape))
+    columns = jnp.stack([ids, *(columns[..., i] for i in inner.values())], -1)
+    window_axes, implied, _, batched, _ = numbers = eqn.params["dimension_numbers"]
+    params = eqn.params | {
+        "dimension_numbers": type(numbers)(window_axes, (*sorted(implied + batched),), (0, *inner)),
+        "mode": lax.GatherScatterMode.CLIP if access.clamps else lax.GatherScatterMode.FILL_OR_DROP,
+        "indices_are_sorted": False,
+        "unique_indices": False,
+    }
+
+    def on_flat(flat: jax.Array, *rest: jax.Array) -> jax.Array:
+        (result,) = bind(eqn.replace(params=params), [flat[:, None], *rest])
+        return result.reshape(flat.shape) if block else result
+
+    return _run(interpreter, on_flat, interpreter.evaluator.flat(table), columns, *block)
 
 
 _RULES: dict[Primitive, Rule] = {
