@@ -24,9 +24,14 @@ class Layout(NamedTuple):
     inputs: list[Leaf]
     results: list[Leaf]
     replaced: list[int | None]  # the outputs after the results: changes to these inputs, in place
+    is_from_keras: bool
 
     def name_of(self, output: int) -> str:
         return self.results[output].name if output < len(self.results) else "change in place"
+
+    def is_certain(self, output: int) -> bool:
+        """Whether a library, and not the user, says which argument it replaces."""
+        return self.is_from_keras or output >= len(self.results)
 
     def fits(self, output: int, argument: int) -> bool:
         """Whether the output could be the argument's new value."""

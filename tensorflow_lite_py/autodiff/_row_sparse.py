@@ -43,11 +43,14 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         raise TypeError(f"step must be callable, got {step!r}.")
     # The pass cannot make lazy what it has already rewritten.
     plain = unwrapped(step)[0] if lazy else step
-    _keras.prepare_for_fit(plain, lazy)
+    if _keras.is_train_step(plain):
+        _keras.prepare_for_fit(plain, lazy)
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
         check_arguments_fit(args, kwargs)
+        if lazy and _keras.is_train_step(plain):  # it may have been compiled again
+            _keras.check_can_be_lazy(plain)
         traced = trace_step(plain, args, kwargs, check=True)
         if strict:
             report = explain_traced(traced, lazy)

@@ -31,7 +31,7 @@ def unwrapped(step: Any, through_jit: bool = False) -> tuple[Callable[..., Any],
     while hasattr(step, "__wrapped__"):
         owner, is_lazy = getattr(step, "_row_sparse", (lambda: None, False))
         if owner() is step:
-            lazy |= is_lazy
+            lazy, through_jit = lazy or is_lazy, False  # a jit inside it is part of the step
         elif not (through_jit and isinstance(step, jax.stages.Wrapped)):
             break
         step = step.__wrapped__

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from .._arrays import PyTree, is_array
 from .._jaxprs import trace
 from .._splices import splice_tree
+from . import _keras
 from ._layout import Layout, leaves_of, named_arguments
 
 _Changes = dict[int, tuple[PyTree, PyTree]]  # old and new
@@ -51,7 +52,7 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
         result, changes = step(*args, **kwargs), find_changes() if graph else {}
         outputs = result, {position: new for position, (_, new) in changes.items()}
         replaced = [positions.get(id(old)) for old, new in changes.values() if is_array(new)]
-        layouts.append(Layout(inputs, leaves_of(result), replaced))
+        layouts.append(Layout(inputs, leaves_of(result), replaced, _keras.is_train_step(step)))
         if check:
             _check_none_lost(objects, {*map(id, before), *map(id, jax.tree.leaves(outputs))})
         return outputs

@@ -24,7 +24,7 @@ OPTIMIZERS = EXPORTED | {
         )
     ),
     "everything": lambda: keras.optimizers.SGD(
-        0.1, 0.9, nesterov=True, weight_decay=0.1, global_clipnorm=0.5, use_ema=True
+        0.1, 0.9, nesterov=True, weight_decay=0.1, global_clipnorm=0.5
     ),
 }
 NEEDS_WHOLE_TABLE = {"Adafactor", "Lamb"}
@@ -95,14 +95,15 @@ def test_fit_with_lazy_adam_leaves_the_first_batchs_rows_alone_and_can_be_saved(
     assert_close(state_of(keras.saving.load_model(tmp_path / "model.keras"))[:3], after, 0, 0)
 
 
-def test_accumulation_is_refused_before_fit_can_drop_the_weights():
-    model = compiled("adam")
+@pytest.mark.parametrize("option", [{"gradient_accumulation_steps": 2}, {"use_ema": True}])
+def test_what_cannot_be_lazy_is_refused_before_fit_can_drop_the_weights(option):
+    model, (name,) = compiled("adam"), option
     wrapped_earlier = tfl.row_sparse(model.train_step, lazy=True)
-    model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
+    model.compile(keras.optimizers.Adam(**option), "mse")
     model.optimizer.build(model.trainable_variables)
-    with pytest.raises(ValueError, match="gradient_accumulation_steps holds gradients back"):
+    with pytest.raises(ValueError, match=name):
         tfl.row_sparse(model.train_step, lazy=True)
-    with pytest.raises(ValueError, match=r"back .* in adam.*/m_items_embeddings_gradient_acc"):
+    with pytest.raises(ValueError, match=name):
         wrapped_earlier(state_of(model), (IDS, TARGETS))
 
 

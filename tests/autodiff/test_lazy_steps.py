@@ -55,17 +55,12 @@ def adam(w, m, v, ids, b1=0.9, b2=0.99):
 def ftrl(w, z, n, ids):
     g = gradient(w, ids)
     z = z + g - (jnp.sqrt(n + g * g) - jnp.sqrt(n)) * w
-    return -z / jnp.sqrt(n + g * g), z, n + g * g
+    return w + (-z / jnp.sqrt(n + g * g) - w), z, n + g * g
 
 
 def nesterov(x, y, ids):
     new = x - 0.1 * gradient(x, ids)
     return new + 0.9 * (new - y), new
-
-
-def averaged(w, average, ids):
-    w = w - 0.1 * gradient(w, ids)
-    return w, 0.99 * average + 0.01 * w
 
 
 def pruned(w, m, ids, mask=SQUARE):
@@ -85,8 +80,8 @@ def bundled(step):
 @pytest.mark.parametrize(
     ("step", "state"),
     [
-        *((step, (TABLE, MOMENT)) for step in (momentum, averaged, pruned, normalised)),
-        (adam, (TABLE, MOMENT, SQUARE)),
+        *((step, (TABLE, MOMENT)) for step in (momentum, pruned, normalised)),
+        *((step, (TABLE, MOMENT, SQUARE)) for step in (adam, ftrl)),
         (lambda *a: adam(*a, *(jnp.tanh(a[-1][:2] + 1.0))), (TABLE, MOMENT, SQUARE)),
     ],
 )
@@ -94,10 +89,8 @@ def test_hand_written_optimizers(step, state):
     assert_lazy(lazy(step, strict=True)(*state, IDS), jax.jit(step)(*state, IDS), state, IDS)
 
 
-@pytest.mark.parametrize(
-    ("step", "state"), [(ftrl, (TABLE, MOMENT, SQUARE)), (nesterov, (TABLE, MOMENT))]
-)
-def test_where_the_arithmetic_leaves_doubt_the_layout_has_to_tell(step, state):
+def test_where_the_arithmetic_leaves_doubt_the_layout_has_to_tell():
+    step, state = nesterov, (TABLE, MOMENT)
     with pytest.raises(ValueError, match="Take each table and its optimizer's state in one arg"):
         lazy(step)(*state, IDS)
     assert_lazy(lazy(bundled(step))(state, IDS), jax.jit(step)(*state, IDS), state, IDS)
@@ -129,9 +122,22 @@ def test_updates_are_not_taken_for_the_new_table(tx):
         lazy(step)({"table": TABLE}, tx.init({"table": TABLE}), IDS)
 
 
-def test_a_state_that_comes_back_swapped_is_refused():
+def test_nor_are_they_when_they_come_back_in_its_place():
+    tx = optax.adamw(0.1)
+    step = bundled(lambda w, state, ids: tx.update(gradient(w, ids), state, w))
+    with pytest.raises(ValueError, match=r"as table \+ update"):
+        lazy(step)((TABLE, tx.init(TABLE)), IDS)
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1)])
+@pytest.mark.parametrize("betas", [(), (jnp.array(0.9), jnp.array(0.99))])
+def test_a_state_that_comes_back_swapped_is_refused(order, betas):
+    def step(state, *rest):
+        new = adam(*state, *rest)
+        return tuple(new[i] for i in order)
+
     with pytest.raises(ValueError, match="cannot tell which argument"):
-        lazy(lambda state, ids: momentum(*state, ids)[::-1])((TABLE, MOMENT), IDS)
+        lazy(step)((TABLE, MOMENT, SQUARE), IDS, *betas)
 
 
 @pytest.mark.parametrize(
@@ -143,17 +149,65 @@ def test_a_state_that_comes_back_swapped_is_refused():
     ],
 )
 def test_holding_gradients_back_is_refused(tx):
+    step = optax_step(tx)
     with pytest.raises(ValueError, match=r"holds gradients back for a later one, in state.*acc"):
-        lazy(optax_step(tx))(TABLE, tx.init(TABLE), IDS)
+        lazy(step)(TABLE, tx.init(TABLE), IDS)
+
+    def epoch(state, batches):
+        return lax.scan(lambda state, ids: (step(*state, ids), None), state, batches)[0]
+
+    with pytest.raises(ValueError, match="holds gradients back"):
+        lazy(epoch)((TABLE, tx.init(TABLE)), IDS.reshape(2, 2))
 
 
-def test_so_is_doing_that_by_hand():
-    def step(w, total, count, ids):
-        total, is_due = total + gradient(w, ids), count % 4 == 3
-        return jnp.where(is_due, w - 0.1 * total, w), jnp.where(is_due, 0, total), count + 1
+@pytest.mark.parametrize(
+    "applied_and_cleared",
+    [
+        lambda w, total, due: (jnp.where(due, w - total, w), jnp.where(due, 0, total)),
+        lambda w, total, due: (w - due * total, (1 - due) * total),
+        lambda w, total, due: (w - jnp.where(due, 1.0, 0) * total, jnp.where(due, 0, 1.0) * total),
+    ],
+)
+@pytest.mark.parametrize("due", [True, 1.0])
+def test_so_is_doing_that_by_hand(applied_and_cleared, due):
+    def step(w, total, due, ids):
+        return applied_and_cleared(w, total + gradient(w, ids), due)
 
     with pytest.raises(ValueError, match="for a later one, in total"):
-        lazy(step)(TABLE, MOMENT, 0, IDS)
+        lazy(step)(TABLE, MOMENT, jnp.array(due), IDS)
+
+
+def with_average(w, m, average, ids):
+    w, m = momentum(w, m, ids)
+    return w, m, 0.99 * average + 0.01 * w
+
+
+def with_target(w, m, target, ids):
+    w, m = momentum(w, m, ids)
+    return w, m, optax.periodic_update(w, target, ids[0], 1)
+
+
+def with_earlier_gradients(w, m, earlier, ids):
+    m = 0.9 * m + (earlier + gradient(w, ids))
+    return w - m, m, earlier
+
+
+def with_rollback(w, m, saved, ids):
+    return *lax.cond(ids[0] > 0, lambda: momentum(w, m, ids), lambda: (w, saved)), saved
+
+
+def with_inner_sharding(w, m, other, ids):
+    whole = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    return *jax.jit(momentum, out_shardings=whole)(w, m, ids), other
+
+
+@pytest.mark.parametrize(
+    "step", [with_average, with_target, with_earlier_gradients, with_rollback, with_inner_sharding]
+)
+def test_what_has_to_reach_other_rows_gets_the_plain_step_and_says_so(step):
+    step, arguments = bundled(step), ((TABLE, MOMENT, SQUARE), IDS)
+    assert_close(lazy(step)(*arguments), jax.jit(step)(*arguments))
+    assert not any(table.sparse for table in tfl.explain(lazy(step), *arguments).tables)
 
 
 @pytest.mark.parametrize(
@@ -261,6 +315,7 @@ def test_a_step_that_its_optimizer_may_skip(poison):
         ((HEIGHT, 3), lambda t, ids: t[ids] * (ids != 4)[:, None], IDS),  # a gradient of zero
         ((HEIGHT, 3), lambda t, ids: tfl.embedding_bag(t, ids.reshape(2, 2)), IDS),
         ((HEIGHT, 3), lambda t, ids: lax.cond(ids[0] > 0, lambda: t[ids], lambda: t[-ids]), IDS),
+        ((2, 8), lambda t, ids: t[jnp.arange(2)[:, None], ids.reshape(2, 2)], None),
         ((2, 8, 3), lambda t, ids: jax.vmap(jnp.take, (0, 0, None))(t, ids.reshape(2, 2), 0), None),
     ],
 )
@@ -270,7 +325,7 @@ def test_kinds_of_lookup(shape, read, rows):
     state = table, warm(tx, table)
     results = lazy(step, strict=True)(*state, IDS), jax.jit(step)(*state, IDS), state
     if rows is None:
-        results = jax.tree.map(lambda x: x.reshape(16, 3) if x.ndim else x, results)
+        results = jax.tree.map(lambda x: x.reshape(16, -1) if x.ndim else x, results)
     assert_lazy(*results, np.array([1, 7, 15, 12] if rows is None else rows))
 
 

@@ -105,7 +105,7 @@ def test_the_report_agrees_with_the_compiled_program(name, tx):
     holds_no_table = temporaries(tfl.row_sparse(step), *arguments, donate=(0, 1)) < 10**5
     assert table.sparse == holds_no_table == (name not in STILL_DENSE)
     assert not table.small
-    if name in STACKED:
+    if name in STACKED and "numbers" not in name:  # which count as rows of one
         assert (table.rows, table.rows_touched) == (FIELDS * 10**5, 3 if "one row" in name else 12)
 
 

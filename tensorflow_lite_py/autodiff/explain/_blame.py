@@ -56,6 +56,8 @@ def blame(site: Site, lazy: bool) -> tuple[str, str]:
 
 
 def _remedy_if_lazy(site: Site, in_optimizer: bool) -> str | None:
+    if site[-1].primitive in (primitives.jit_p, lax.sharding_constraint_p):
+        return "this sets the sharding of every row. Declare it on a jax.jit around row_sparse."
     is_by_row = site[-1].primitive in ELEMENTWISE
     if in_optimizer and not is_by_row:
         return (
@@ -68,8 +70,9 @@ def _remedy_if_lazy(site: Site, in_optimizer: bool) -> str | None:
             return f"lazy=True cannot follow an update out of this {name}. Wrap the step inside it."
         if in_optimizer:
             return (
-                "lazy=True needs a step that takes the table's gradient with jax.grad and applies "
-                "it. Mask a frozen table off the optimizer."
+                "lazy=True needs a step that applies the table's own jax.grad, and does nothing "
+                "else to every row. Mask a frozen table off the optimizer, and keep averages and "
+                "copies of a table outside the step."
             )
     return None
 

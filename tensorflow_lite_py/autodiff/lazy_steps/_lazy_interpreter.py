@@ -25,7 +25,7 @@ from .._layout import Layout
 from .._survey import looked_up
 from ..rules._indexing import GATHERS, SCATTERS
 from ..rules._kernels import ROW_READS
-from ._pairing import Update, check_nothing_is_held_back, pair
+from ._pairing import Update, check_nothing_is_held_back, is_an_optimizers, pair, pair_in_body
 from ._sources import Sources, Tracker
 
 
@@ -61,18 +61,13 @@ class LazyInterpreter(Interpreter):
             if all(map(_changes_only_its_rows, flat.values())):
                 continue
             update = Update(outputs, tables(), [i for i in flat if is_row_sparse(flat[i])])
-            if replaces is None:
-                check_nothing_is_held_back(update, self._layout)
+            check_nothing_is_held_back(update, self._layout if replaces is None else None)
             if self._is_dense(update.sources):
                 continue
-            if replaces is None:
-                pairs = pair(update, self._layout)
-            elif outputs.keys() - update.row_sparse <= replaces.keys():
-                pairs = {i: replaces[i] for i in outputs if i in replaces}
-            else:
-                continue
-            # With no table among them, they are only a running mean of gradients or the like.
-            if not update.tables.isdisjoint(pairs.values()):
+            pairs = (
+                pair(update, self._layout) if replaces is None else pair_in_body(update, replaces)
+            )
+            if is_an_optimizers(update, pairs):
                 lazy += [(i, olds[x], update.sources) for i, x in pairs.items()]
         for i, old, sources in lazy:
             results[i] = self._at_touched_rows(results[i], old, sources)

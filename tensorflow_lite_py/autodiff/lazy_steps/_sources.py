@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ..._jaxprs import avals_of
+from ..._primitives import ADDS
 from .._evaluator import Evaluator
 from .._forms import Deferred, Slots, Stacked, Value, background_of, is_row_sparse
 
@@ -24,6 +25,7 @@ class Sources(NamedTuple):
     reads: frozenset[int] = frozenset()  # the step's arguments, by position
     always: frozenset[int] = frozenset()  # those that no flag can switch off
     keeps: frozenset[int] = frozenset()  # those that it is near: not negated, nor scaled far
+    addends: frozenset[int] = frozenset()  # those that are added to a gradient
     dense: bool = False  # it needs a dense gradient, or a table that was computed whole
 
     @classmethod
@@ -43,6 +45,7 @@ class Sources(NamedTuple):
             frozenset().union(*(x.reads for x in parts)),
             frozenset().union(*(x.always for x in parts)),
             frozenset().union(*(x.keeps for x in parts)),
+            frozenset().union(*(x.addends for x in parts)),
             any(x.dense for x in parts),
         )
 
@@ -124,6 +127,9 @@ class Tracker:
         op, pairs = value.eqn.primitive, zip(value.operands, value.by_row, strict=True)
         operands = [self.sources(x) if by_row else Sources() for x, by_row in pairs]
         sources = Sources.joined(operands)
+        if op in (*ADDS, lax.sub_p) and any(map(is_row_sparse, value.operands)):
+            alone = (x.reads for x in operands if len(x.reads) == 1 and not x.gradients)
+            sources = sources._replace(addends=sources.addends.union(*alone))
         if op is lax.neg_p:
             return sources._replace(keeps=frozenset())
         if op in (lax.sub_p, lax.div_p):
@@ -133,7 +139,11 @@ class Tracker:
                 always=frozenset.intersection(*(x.always for x in operands[1:]))
             )
         if op in (lax.mul_p, lax.div_p) and not all(value.by_row):
-            factor = self._factors_of(value.eqn, value.operands)[value.by_row.index(False)]
+            scalar = value.by_row.index(False)
+            factor = self._factors_of(value.eqn, value.operands)[scalar]
+            is_known = background_of(value.operands[scalar], by_row=False).fills
+            if op is lax.mul_p and sources.keeps and sources.gradients and not is_known:
+                factor |= _Factor.ERASES  # a running sum may be cleared by a number, too
             return sources._replace(
                 always=frozenset() if _Factor.ERASES in factor else sources.always,
                 keeps=sources.keeps if _Factor.KEEPS in factor else frozenset(),

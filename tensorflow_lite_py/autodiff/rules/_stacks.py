@@ -53,16 +53,14 @@ def stacks_in(
         elif eqn.primitive is lax.reshape_p and flattens(eqn, in_aval(eqn), out_aval(eqn)):
             stacks += [in_aval(eqn)] if out_aval(eqn).shape[0] in heights else []
     shapes = {getattr(aval, "shape", None) for aval in inputs}
-    return (
-        {
-            x.shape[:2]
-            for x in stacks
-            if x.ndim > 2
-            and shapes & {x.shape, x.shape[1:]}  # or it is an activation
-            and not _may_be_split(x)
-        }
-        - {table.shape[:2] for table in map(table_of, equations) if table is not None}
-    )
+
+    def is_given(x: ShapedArray) -> bool:  # or it is an activation
+        if x.ndim == 2:  # of biases
+            return x.shape in shapes and x.shape[0] < x.shape[1]
+        return bool(shapes & {x.shape, x.shape[1:]})
+
+    read_by_rows = {table.shape[:2] for table in map(table_of, equations) if table is not None}
+    return {x.shape[:2] for x in stacks if is_given(x) and not _may_be_split(x)} - read_by_rows
 
 
 def stack_access(eqn: JaxprEqn) -> Indexing | None:
