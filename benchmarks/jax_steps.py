@@ -57,10 +57,10 @@ def contender(work: Work, step: Callable[..., Any], tx: Any) -> Contender:
         params, state, value = jax.block_until_ready(jitted(params, state, ids))
         return value
 
-    return Contender(run, partial(_ids_on_device, work))
+    return Contender(run, partial(ids_on_device, work))
 
 
-def _ids_on_device(work: Work, call: int) -> tuple[list[jax.Array]]:
+def ids_on_device(work: Work, call: int) -> tuple[list[jax.Array]]:
     return (jax.block_until_ready(jax.device_put(work.ids(call))),)
 
 
@@ -69,11 +69,13 @@ def by_grad(work: Work, tx: Any = None, lookup: Lookup = tfl.embedding_lookup) -
     return contender(work, make_step(work, tfl.value_and_grad, tx, lookup), tx)
 
 
-def stock(work: Work, wrap: bool, tx: Any = None, lookup: Lookup = indexing) -> Contender:
+def stock(
+    work: Work, wrap: bool, tx: Any = None, lookup: Lookup = indexing, lazy: bool = False
+) -> Contender:
     """`jax.grad` and stock optax, with or without `tfl.row_sparse` around the step."""
     tx = tx or optax.adagrad(LEARNING_RATE)
     step = make_step(work, jax.value_and_grad, tx, lookup)
-    return contender(work, tfl.row_sparse(step, strict=True) if wrap else step, tx)
+    return contender(work, tfl.row_sparse(step, strict=True, lazy=lazy) if wrap else step, tx)
 
 
 def by_refs(work: Work) -> Contender:

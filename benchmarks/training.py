@@ -57,8 +57,11 @@ def rowwise(work: Work, ids: str) -> Result:
 
 
 def lazy_adam(work: Work, ids: str) -> Result:
-    ours = jax_steps.by_grad(work, tfl.optimizers.lazy(optax.adam(1e-3)))
-    entrants = {OURS: ours, "PyTorch": peer_steps.pytorch(work, lazy_adam=True)}
+    entrants = {
+        OURS: jax_steps.by_grad(work, tfl.optimizers.lazy(optax.adam(1e-3))),
+        f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True, tx=optax.adam(1e-3), lazy=True),
+        "PyTorch": peer_steps.pytorch(work, lazy_adam=True),
+    }
     return race_steps(f"Lazy Adam, {ids} ids", entrants)
 
 

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from .._arrays import check_arguments_fit
-from . import _keras
+from . import _keras, _steps
 from ._speed_up import mark_wrapper, run_rewritten, unwrapped
-from ._steps import trace_step
 from .explain import explain_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -27,6 +26,7 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         strict: raise a `ValueError` with the text of `explain` for a dense table that is not small.
         lazy: for optimizers that move every row, like Adam. The rows looked up get what `step`
             gives them, in each table and in its optimizer's state, and the others keep their bits.
+            A table that `explain` calls dense may get the plain step's result instead.
 
     Returns:
         A function that takes and gives what `step` does.
@@ -51,13 +51,22 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         check_arguments_fit(args, kwargs)
         if lazy and _keras.is_train_step(plain):  # it may have been compiled again
             _keras.check_can_be_lazy(plain)
-        traced = trace_step(plain, args, kwargs, check=True)
+        traced = _steps.trace_step(plain, args, kwargs, check=True)
         if strict:
-            report = explain_traced(traced, lazy)
-            if any(not (table.sparse or table.small) for table in report.tables):
-                raise ValueError(f"This step does not stay row-sparse.\n\n{report}")
+            _check_stays_sparse(traced, lazy)
         outputs = run_rewritten(traced, traced.inputs, lazy)
         return traced.rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
     mark_wrapper(sparse_step, lazy)
     return cast(Step, sparse_step)
+
+
+def _check_stays_sparse(traced: _steps.Step, lazy: bool) -> None:
+    report = explain_traced(traced, lazy)
+    if lazy and not report.tables:
+        raise ValueError(
+            "This step looks up no rows of its arguments, so lazy=True would change nothing. Wrap "
+            "a function that both takes the gradient and applies it."
+        )
+    if any(not (table.sparse or table.small) for table in report.tables):
+        raise ValueError(f"This step does not stay row-sparse.\n\n{report}")

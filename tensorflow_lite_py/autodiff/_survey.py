@@ -121,7 +121,7 @@ class Survey:
 
     def _note_indexing(self, site: Site, operands: list[Lineage]) -> None:
         eqn, access = site[-1], indexing_of(site[-1])
-        if eqn.primitive in (*SCATTERS, kernels.spread_bags_p):
+        if eqn.primitive in (*SCATTERS, *kernels.WRITES, kernels.spread_bags_p):
             self.differentiated.add(out_aval(eqn).shape)
         elif eqn.primitive in (*GATHERS, *_USERS_READS) and (shape := _shape(in_aval(eqn))):
             is_stack = access is not None and _looks_stacked(access)
@@ -168,7 +168,7 @@ class Survey:
     def _row_access(self, site: Site, operands: list[Lineage]) -> list[Lineage] | None:
         """The results of an equation that costs only some rows of its table."""
         eqn, op = site[-1], site[-1].primitive
-        if op in (*RELABELS, lax.stop_gradient_p) or _joins_or_splits_rows(eqn):
+        if op in (*RELABELS, lax.stop_gradient_p) or _keeps_rows(eqn):
             return operands
         if op is kernels.sum_rows_p:  # it makes an array, and adds rows to it
             shape, slots = avals_of(eqn.outvars)[0].shape, in_aval(eqn).size
@@ -222,10 +222,14 @@ def _views(eqn: JaxprEqn, operands: Sequence[Lineage]) -> frozenset[int]:
     return frozenset().union(*(x.views for x in operands if keeps))
 
 
-def _joins_or_splits_rows(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is lax.reshape_p and (
-        flattens(eqn, in_aval(eqn), out_aval(eqn)) or flattens(eqn, out_aval(eqn), in_aval(eqn))
-    )
+def _keeps_rows(eqn: JaxprEqn) -> bool:
+    """It joins or splits a stack's rows, or drops or restores the axis that `pmap` maps over."""
+    if eqn.primitive not in (lax.reshape_p, lax.squeeze_p, lax.broadcast_in_dim_p):
+        return False
+    fewer, more = sorted([in_aval(eqn), out_aval(eqn)], key=lambda x: x.ndim)
+    if eqn.primitive is lax.reshape_p:
+        return flattens(eqn, more, fewer)
+    return fewer.ndim > 1 and more.shape == (1, *fewer.shape)
 
 
 def _slots_of(eqn: JaxprEqn) -> int | None:

@@ -67,9 +67,10 @@ def test_the_sweep_finds_the_exports():
     assert {"Adam", "AdamW", "Ftrl", "Lion", "Muon", "Nadam"} < EXPORTED.keys()
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_fit_with_adagrad_is_unchanged(steps_per_execution):
-    models = [compiled("adagrad", steps_per_execution=steps_per_execution) for _ in range(2)]
+@pytest.mark.parametrize(("name", "steps_per_execution"), [("Adagrad", 1), ("SGD", 2)])
+def test_fit_is_unchanged(name, steps_per_execution):
+    optimizers = (EXPORTED[name](0.1, global_clipnorm=1.0) for _ in range(2))
+    models = [compiled(x, steps_per_execution=steps_per_execution) for x in optimizers]
     models[0].train_step = tfl.row_sparse(models[0].train_step, strict=True)
     runs = [x.fit(IDS, TARGETS, batch_size=2, epochs=2, shuffle=False, verbose=0) for x in models]
     assert_close(runs[0].history, runs[1].history)

@@ -229,7 +229,7 @@ def test_a_table_with_a_dense_gradient_gets_the_plain_step_and_the_others_are_la
     assert_close(of("b", new), of("b", plain))
     a, b = tfl.explain(lazy(step), *state, IDS).tables
     assert a.sparse and not b.sparse and cause in b.remedy
-    with pytest.raises(ValueError, match="does not stay row-sparse"):
+    with pytest.raises(ValueError, match="dense, with the plain step's result"):
         lazy(step, strict=True)(*state, IDS)
 
 
@@ -356,6 +356,17 @@ def test_replicas_that_average_their_gradients():
         for f in (tfl.row_sparse(step, lazy=True), step)
     )
     assert_lazy(new, plain, state, IDS)
+
+    def table_of(mapped):
+        return tfl.explain(mapped, *[struct(2, 1000, 3)] * 2, IDS.reshape(2, 2)).tables[0]
+
+    assert table_of(jax.pmap(tfl.row_sparse(step, lazy=True), "replica")).sparse
+    assert "Wrap the step inside it" in table_of(lazy(jax.pmap(step, "replica"))).remedy
+
+
+def test_strict_refuses_a_step_that_is_only_given_its_gradient():
+    with pytest.raises(ValueError, match="both takes the gradient and applies it"):
+        lazy(lambda w, g: w - g, strict=True)(TABLE, MOMENT)
 
 
 def test_sharded_tables():

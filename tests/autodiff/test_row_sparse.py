@@ -207,19 +207,6 @@ def test_equinox_with_its_non_array_leaves():
     assert_close(*eqx.filter((wrapped, step(*arguments)), eqx.is_array))
 
 
-@pytest.mark.parametrize("optimizer", [keras.optimizers.SGD, keras.optimizers.Adagrad])
-def test_keras_fit(optimizer):
-    def fitted(wrap):
-        keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.layers.Embedding(200, 4), keras.layers.Dense(1)])
-        model.compile(optimizer(0.1, global_clipnorm=1.0), "mse")
-        model.train_step = wrap(model.train_step)
-        history = model.fit(np.asarray(IDS), np.ones((2, 3, 1)), 1, 2, verbose=0, shuffle=False)
-        return model.get_weights(), history.history["loss"]
-
-    assert_close(fitted(partial(tfl.row_sparse, strict=True)), fitted(lambda step: step))
-
-
 def test_a_keras_model():
     with jax.ensure_compile_time_eval():
         model = keras.Sequential([keras.layers.Embedding(200, 4), keras.layers.Dense(1)])

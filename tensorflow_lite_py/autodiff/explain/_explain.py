@@ -26,7 +26,7 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Says what `row_sparse` makes of `step`, without running it. Print the result.
 
     Args:
-        step: wrapped or not. Pass the jitted step to have its donation checked too.
+        step: wrapped or not, or under `pmap`. Pass the jitted step to have its donation checked.
         args, kwargs: its arguments. Arrays may be `jax.ShapeDtypeStruct`s.
 
     Returns:
@@ -79,7 +79,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
         for name, x, given in zip(names, inputs, donated or (), strict=False)
         if not given and x.family in updated
     ]
-    return Report(tuple(reports), tuple(copied), kernels.describe())
+    return Report(tuple(reports), tuple(copied), kernels.describe(), lazy)
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:

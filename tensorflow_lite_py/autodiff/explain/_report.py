@@ -20,12 +20,13 @@ class Report:
     tables: tuple[TableReport, ...]
     copied: tuple[str, ...]  # arguments whose rows are written, but that are not donated
     kernels: str | None = None  # the form in which the row kernels run, and why
+    lazy: bool = False  # the step is wrapped with `lazy=True`
 
     def __repr__(self) -> str:
         if not self.tables:
             return "The step looks up no rows of its arguments, so row_sparse changes nothing."
         cells = [("table", "rows touched", "cost")] + [
-            (table.path, f"{table.rows_touched:,} of {table.rows:,}", _cost(table))
+            (table.path, f"{table.rows_touched:,} of {table.rows:,}", _cost(table, self.lazy))
             for table in self.tables
         ]
         left, middle = (max(len(row[column]) for row in cells) for column in (0, 1))
@@ -46,9 +47,12 @@ class Report:
         return "\n".join(lines)
 
 
-def _cost(table: TableReport) -> str:
-    if table.small:
-        return "dense (so small that this is cheaper)"
+def _cost(table: TableReport, lazy: bool) -> str:
     if table.slow_writes:
         return "sparse, but each write passes over the whole table"
-    return "sparse" if table.sparse else "dense"
+    if table.sparse:
+        is_all = lazy and table.rows_touched == table.rows
+        return "lazy, though a batch has an id for every row" if is_all else "sparse"
+    if lazy:
+        return "dense, with the plain step's result"
+    return "dense (so small that this is cheaper)" if table.small else "dense"

@@ -1,0 +1,58 @@
+"""The main step under Keras's `fit`, one batch at a time.
+
+A process has one Keras backend, so each contender is a process. It trains a batch for each line
+that it reads, and answers with the loss.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from benchmarks.harness import Contender
+from benchmarks.work import Work
+
+
+@contextmanager
+def contender(backend: str, optimizer: str, wrap: bool = False) -> Iterator[Contender]:
+    command = [sys.executable, "-m", __name__, optimizer, "wrapped" if wrap else "plain"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(command, env=os.environ | {"KERAS_BACKEND": backend}, **pipes) as child:
+
+        def run() -> float:
+            print(file=child.stdin)
+            return float(child.stdout.readline())
+
+        yield Contender(run)
+
+
+def fit(optimizer: str, how: str) -> None:
+    import keras
+
+    import tensorflow_lite_py as tfl
+
+    class InTurns(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
+            print(float(logs["loss"]), flush=True)
+            self.model.stop_training = not sys.stdin.readline()
+
+    work, ids = Work(), keras.Input((3,), dtype="int32")
+    users, items = (keras.layers.Embedding(table.rows, table.width) for table in work.tables)
+    user, pair = users(ids[:, 0]), items(ids[:, 1:])
+    model = keras.Model(ids, keras.ops.sum(user * (pair[:, 1] - pair[:, 0]), 1))
+    model.set_weights(work.initial_tables())
+    model.compile(optimizer, lambda _, scores: keras.ops.softplus(scores))
+    if how == "wrapped":
+        model.train_step = tfl.row_sparse(model.train_step, lazy=True, strict=True)
+
+    examples = np.hstack([np.concatenate(work.ids(call)) for call in range(256)]).T
+    options = {"shuffle": False, "verbose": 0, "callbacks": [InTurns()]}
+    sys.stdin.readline()
+    model.fit(examples, np.zeros(len(examples), np.float32), work.batch, epochs=1000, **options)
+
+
+if __name__ == "__main__":
+    fit(*sys.argv[1:])
