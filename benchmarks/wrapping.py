@@ -39,13 +39,13 @@ def no_lookups() -> Result:
     return race("Step with no lookups", entrants, rounds=40)
 
 
-def stacked_tables() -> Result:
-    work = Work((Table(100_000, 16),) * 26, mlp=True)
+def stacked(work: Work, lookup: jax_steps.Lookup) -> Contender:
+    """`lookup` takes `[fields, batch]` ids, and gives `[batch, fields, width]` rows."""
     tx = optax.adagrad(LEARNING_RATE)
 
     def loss(params: Any, ids: jax.Array) -> jax.Array:
         stack, mlp = params
-        rows = jax.vmap(jax_steps.indexing, out_axes=1)(stack, ids).reshape(work.batch, -1)
+        rows = lookup(stack, ids).reshape(work.batch, -1)
         return jax.nn.softplus(jax.nn.relu(rows @ mlp[0]) @ mlp[1]).sum()
 
     @partial(jax.jit, donate_argnums=(0, 1))
@@ -58,13 +58,22 @@ def stacked_tables() -> Result:
     params = jnp.stack(work.initial_tables()), list(map(jnp.array, work.initial_mlp()))
     state = tx.init(params)
 
-    def run(ids: jax.Array) -> None:
+    def run(ids: jax.Array) -> jax.Array:
         nonlocal params, state
-        params, state, _ = jax.block_until_ready(step(params, state, ids))
+        params, state, value = jax.block_until_ready(step(params, state, ids))
+        return value
 
-    stacked = Contender(run, lambda call: (jnp.concatenate(work.ids(call)).block_until_ready(),))
-    entrants = {"stacked": stacked, "separate": jax_steps.stock(work, wrap=True)}
-    return race("26 tables of 100,000 × 16 and an MLP", entrants)
+    return Contender(run, lambda call: (jnp.concatenate(work.ids(call)).block_until_ready(),))
+
+
+def stacked_tables() -> Result:
+    work = Work((Table(100_000, 16),) * 26, mlp=True)
+    entrants = {
+        "separate": jax_steps.stock(work, wrap=True),
+        "stack, by vmap": stacked(work, jax.vmap(jax_steps.indexing, out_axes=1)),
+        "stack[field, ids]": stacked(work, lambda stack, ids: stack[jnp.arange(26), ids.T]),
+    }
+    return race_steps("26 tables of 100,000 × 16 and an MLP", entrants, rounds=24)
 
 
 def compilation(title: str, work: Work) -> Result:

@@ -69,6 +69,9 @@ void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
     }
     floats += items * width;
   }
+  // A grouping cannot be shared, so it would keep the other threads waiting if it came last.
+  std::stable_partition(tasks.begin(), tasks.end(),
+                        [](Task task) { return std::holds_alternative<Grouping>(*task.job); });
   // A first phase of its own would cost a second wake-up, so each job's first task prepares it.
   std::vector<std::once_flag> prepared(jobs.size());
   int64_t helpers = std::min(pool.num_threads() - 1, floats / kFloatsPerHelper);
