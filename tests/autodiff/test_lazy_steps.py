@@ -358,7 +358,7 @@ def test_replicas_that_average_their_gradients():
     assert_lazy(new, plain, state, IDS)
 
     def table_of(mapped):
-        return tfl.explain(mapped, *[struct(2, 1000, 3)] * 2, IDS.reshape(2, 2)).tables[0]
+        return tfl.explain(mapped, *[struct(2, 10**5, 3)] * 2, IDS.reshape(2, 2)).tables[0]
 
     assert table_of(jax.pmap(tfl.row_sparse(step, lazy=True), "replica")).sparse
     assert "Wrap the step inside it" in table_of(lazy(jax.pmap(step, "replica"))).remedy
