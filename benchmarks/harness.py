@@ -2,10 +2,14 @@
 
 import gc
 import importlib
+import os
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from subprocess import PIPE, Popen
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +55,36 @@ def cpu_peer(module: str) -> ModuleType | None:
         return peer(module)
     print(f"skipped {module}: it would run on the CPU, and JAX on a {jax.default_backend()}")
     return None
+
+
+@contextmanager
+def in_processes(commands: Sequence[Sequence[object]], **variables: str) -> Iterator[Contender]:
+    """Runs modules that do a step for each line that they read, and answer with `report`."""
+    options = {"stdin": PIPE, "stdout": PIPE, "text": True, "bufsize": 1}
+    with ExitStack() as stack:
+        children = [
+            stack.enter_context(
+                Popen([sys.executable, "-m", *map(str, x)], env=os.environ | variables, **options)
+            )
+            for x in commands
+        ]
+
+        def run() -> float:
+            for child in children:
+                print(file=child.stdin)
+            # Libraries print lines of their own.
+            answers = [next(x for x in child.stdout if x.startswith("loss ")) for child in children]
+            return float(answers[0].split()[1])
+
+        try:
+            yield Contender(run)
+        finally:
+            for child in children:  # all of them first, since they may wait for each other
+                child.stdin.close()
+
+
+def report(loss: float) -> None:
+    print("loss", float(loss), flush=True)
 
 
 def run_suite(name: str) -> list[Result]:

@@ -1,32 +1,23 @@
 """The main step under Keras's `fit`, one batch at a time.
 
-A process has one Keras backend, so each contender is a process. It trains a batch for each line
-that it reads, and answers with the loss.
+A process has one Keras backend, so each contender is a process.
 """
 
-import os
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 
-from benchmarks.harness import Contender
+from benchmarks.harness import Contender, in_processes, report
 from benchmarks.work import Work
 
 
-@contextmanager
-def contender(backend: str, optimizer: str, wrap: bool = False) -> Iterator[Contender]:
-    command = [sys.executable, "-m", __name__, optimizer, "wrapped" if wrap else "plain"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen(command, env=os.environ | {"KERAS_BACKEND": backend}, **pipes) as child:
-
-        def run() -> float:
-            print(file=child.stdin)
-            return float(child.stdout.readline())
-
-        yield Contender(run)
+def contender(
+    backend: str, optimizer: str, wrap: bool = False
+) -> AbstractContextManager[Contender]:
+    return in_processes(
+        [[__name__, optimizer, "wrapped" if wrap else "plain"]], KERAS_BACKEND=backend
+    )
 
 
 def fit(optimizer: str, how: str) -> None:
@@ -36,7 +27,7 @@ def fit(optimizer: str, how: str) -> None:
 
     class InTurns(keras.callbacks.Callback):
         def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
-            print(float(logs["loss"]), flush=True)
+            report(logs["loss"])
             self.model.stop_training = not sys.stdin.readline()
 
     work, ids = Work(), keras.Input((3,), dtype="int32")

@@ -153,3 +153,8 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Gives the arrays one `shard_map` type, as raw primitives and custom VJPs require."""
     axes = frozenset().union(*map(varying_axes, arrays))
     return [vary_over(x, axes) for x in arrays]
+
+
+def is_compiling() -> bool:
+    """Whether ops are being staged, as under `jit`, and not run."""
+    return isinstance(jax.lax.iota(jnp.int32, 0), jax.core.Tracer)

@@ -22,6 +22,7 @@ class Selection:
 
     slots: Slots
     owners: dict[Slots, jax.Array]
+    spread: kernels.Spread | None = None  # of the owners, or None if they are gathered
 
     @property
     def ids(self) -> jax.Array:
@@ -65,7 +66,10 @@ class Evaluator:
         """The value at the selected rows. In a padding slot, a uniform one has an untouched row."""
         value = self.cheapest(value)
         if (key := (id(value), selection)) not in self._rows:
-            self._rows[key] = value, self._compute_rows(value, selection)
+            self._rows[key] = (
+                value,
+                kernels.split_like(self._compute_rows(value, selection), selection.ids),
+            )
         return self._rows[key][1]
 
     def merged_part(self, value: Form) -> Part:
@@ -108,7 +112,7 @@ class Evaluator:
                 for operand, by_row in zip(value.operands, value.by_row, strict=True)
             ]
             return value.on_rows(selection.ids, *operands)
-        return kernels.unsplit(kernels.take_rows(self.whole(value), selection.ids))
+        return kernels.take_rows(self.whole(value), selection.ids)
 
     def _compute_whole(self, value: Form) -> jax.Array:
         if isinstance(value, Running):
@@ -144,11 +148,16 @@ def densify(rows: Rows) -> jax.Array:
 def _distinct(support: Sequence[Slots], height: int) -> Selection:
     if len(support) == 1 and support[0].merged:
         return Selection(support[0], {})
-    ids = lax.concatenate([slots.ids for slots in support] or [jnp.zeros(0, jnp.int32)], 0)
-    groups, owners, start = kernels.group_ids(ids, height), {}, 0
-    for slots in support:
-        owners[slots] = groups.owners[start : (start := start + len(slots.ids))]
-    return Selection(Slots(groups.ids, merged=True), owners)
+    if not support:
+        return Selection(Slots(jnp.zeros(0, jnp.int32), merged=True), {})
+    spread = kernels.Spread.joined([slots.spread for slots in support])
+    ids = [
+        x.spread.gathered(x.ids, x.ids, height)[0] if x.spread and not spread else x.ids
+        for x in support
+    ]
+    groups = kernels.group_spread(kernels.join_slots(ids), height, spread)
+    owners = zip(support, kernels.part_slots(groups.owners, list(map(len, ids))), strict=True)
+    return Selection(Slots(groups.ids, True, spread and spread.merged()), dict(owners), spread)
 
 
 def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
@@ -157,8 +166,10 @@ def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
         return zeros(value.aval, slots)
     if all(part.slots is selection.slots for part in value.parts):
         return sum((part.values for part in value.parts[1:]), value.parts[0].values)
-    joined = value.summands()
     if all(part.slots in selection.owners for part in value.parts):
-        owners = lax.concatenate([selection.owners[part.slots] for part in value.parts], 0)
-        return kernels.sum_rows(owners, jax.tree.map(kernels.replicated, joined.terms), slots)
-    return kernels.read_sums(joined.ids, joined.terms, selection.ids, height)
+        owners = kernels.join_slots([selection.owners[part.slots] for part in value.parts])
+        joined = value.summands() if selection.spread else value.summands().gathered()
+        return kernels.sum_spread(owners, joined.terms, slots, selection.spread)
+    joined = value.summands().gathered()
+    wanted = kernels.pad_out_of_range(kernels.unsplit(selection.ids), height)
+    return kernels.read_sums(joined.ids, joined.terms, wanted, height)

@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn
 
 from .._arrays import vary_over
 from .._jaxprs import out_aval
-from ..kernels import Term, explicit_sharding, joined_values
+from ..kernels import Spread, Term, explicit_sharding, join_slots, joined_values
 from ..sparse._summands import Summands
 
 Fills = tuple[np.ndarray, ...]
@@ -34,6 +34,12 @@ class Slots:
 
     ids: jax.Array
     merged: bool = False
+    spread: Spread | None = None  # if they are split over devices
+
+    @property
+    def count(self) -> int:
+        """Without the padding that splitting them adds."""
+        return self.spread.slots if self.spread else len(self.ids)
 
 
 class Part(NamedTuple):
@@ -52,6 +58,9 @@ class Part(NamedTuple):
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> Part:
         return Part.of(self.slots, function(self.values))
+
+    def summands(self, shape: tuple[int, ...]) -> Summands:
+        return Summands(self.slots.ids, self.terms, shape, self.slots.merged, self.slots.spread)
 
 
 class Background(NamedTuple):
@@ -92,14 +101,17 @@ class Rows:
 
     @property
     def slot_count(self) -> int:
-        return sum(len(part.slots.ids) for part in self.parts)
+        return sum(part.slots.count for part in self.parts)
 
     def summands(self) -> Summands:
         """The parts, end to end."""
         parts = self.parts or (Part.of(Slots(jnp.zeros(0, jnp.int32)), zeros(self.aval, 0)),)
-        ids = lax.concatenate([part.slots.ids for part in parts], 0)
-        terms = tuple(term for part in parts for term in part.terms)
-        return Summands(ids, terms, self.aval.shape, len(parts) == 1 and parts[0].slots.merged)
+        addends = [part.summands(self.aval.shape) for part in parts]
+        if (spread := Spread.joined([x.spread for x in addends])) is None:
+            addends = [x.gathered() for x in addends]
+        ids = join_slots([x.ids for x in addends])
+        terms = tuple(term for x in addends for term in x.terms)
+        return Summands(ids, terms, self.aval.shape, len(parts) == 1 and addends[0].merged, spread)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import PyTree
+from .._arrays import PyTree, is_compiling
 from .._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
-from ..kernels import mark_untouched
+from ..kernels import mark_untouched, row_axes
 from ..sparse._indexed_slices import after_reads, from_rows, is_sparse
 from ._interpreter import Goal
 from ._reach import Reach, reach_of_gradients
@@ -86,7 +86,7 @@ def value_and_grad(
 
         inputs = args[positions[0]] if single else tuple(args[i] for i in positions)
         _check_inputs(inputs)
-        loss, pullback, *aux = jax.vjp(of_inputs, inputs, has_aux=has_aux)  # type: ignore[call-overload]
+        loss, pullback, *aux = _forward(of_inputs, inputs, has_aux)
         _check_loss(loss)
         with labelled(BACKWARD):
             gradients = _pull_back(pullback, loss, inputs, sparse)
@@ -98,6 +98,15 @@ def value_and_grad(
         return ((loss, *aux) if has_aux else loss), gradients
 
     return value_and_gradient_function
+
+
+def _forward(function: Callable[[PyTree], PyTree], inputs: PyTree, has_aux: bool) -> PyTree:
+    """`jax.vjp`. The pass lets the lookups of tables that are split share one exchange."""
+    vjp = functools.partial(jax.vjp, function, inputs, has_aux=has_aux)
+    if not (any(row_axes(jax.typeof(x)) for x in jax.tree.leaves(inputs)) and is_compiling()):
+        return vjp()
+    traced = trace(vjp)
+    return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, Goal.SPEED))
 
 
 def _pull_back(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Self, TypeGuard
 
 import jax
@@ -19,7 +20,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var
 
 from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
-from ..kernels import explicit_sharding, sum_rows
+from ..kernels import explicit_sharding, sum_rows, sum_spread
 from ._evaluator import Evaluator, densify
 from ._forms import Deferred, Form, Patch, Rows, Stacked, Value, is_row_sparse
 
@@ -133,11 +134,14 @@ class Interpreter:
     def dense_if_small(self, rows: Rows) -> Value:
         if not self.prefers_dense(rows.slot_count, aval := rows.aval):
             return rows
-        if explicit_sharding(aval):
+        joined = rows.summands()
+        if explicit_sharding(aval) or (
+            joined.spread and (joined.spread.has_homes or joined.merged)
+        ):
             return densify(rows)
         # The result has a row for every id, so there are no duplicates to find.
-        joined = rows.summands()
-        sums = sum_rows(joined.ids, joined.terms, aval.shape[0]).astype(aval.dtype)
+        add_up = partial(sum_spread, spread=joined.spread) if joined.spread else sum_rows
+        sums = add_up(joined.ids, joined.terms, aval.shape[0]).astype(aval.dtype)
         return vary_over(sums, aval.manual_axis_type.varying)
 
     def _step(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:

@@ -7,18 +7,11 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 
+from .. import kernels
 from .._arrays import promoting
 from .._jaxprs import avals_of, nested_equations, opened
 from .._primitives import CUSTOM_CALLS
-from ..kernels import fuse
-from ..sparse._indexed_slices import (
-    Gradient,
-    IndexedSlices,
-    from_summands,
-    is_sparse,
-    restricted,
-    summands,
-)
+from ..sparse._indexed_slices import Gradient, IndexedSlices, from_summands, is_sparse, summands
 from ..sparse._summands import Summands
 from ._forms import Part, Rows, Slots, Value
 from ._interpreter import Goal, Interpreter, Rule, is_cheaper_dense
@@ -70,7 +63,7 @@ def rewrite(
     def evaluate(
         constants: Sequence[jax.Array], operands: _Operands, without: Collection[Primitive] = ()
     ) -> _Operands:
-        @fuse
+        @kernels.fuse
         def run() -> _Operands:
             interpreter = engine(_without(rules, without), root.heights, goal, stacks)
             values = list(map(_as_value, operands, avals_of(inner.invars)))
@@ -116,7 +109,7 @@ def _without(
 def _as_value(operand: jax.Array | Summands, aval: ShapedArray) -> Value:
     if not isinstance(operand, Summands):
         return operand
-    return Rows(aval, (Part(Slots(operand.ids, operand.merged), operand.terms),))
+    return Rows(aval, (Part(Slots(operand.ids, operand.merged, operand.spread), operand.terms),))
 
 
 def _as_outputs(
@@ -138,5 +131,7 @@ def _joined(operands: _Operands) -> _Operands:
 def _in_slots_of(pattern: jax.Array | Summands, dense: jax.Array) -> jax.Array | Summands:
     if not isinstance(pattern, Summands):
         return dense
-    rows = summands(restricted(dense, from_summands(pattern)))
-    return dataclasses.replace(rows, merged=pattern.merged)
+    ids = kernels.group_ids(kernels.unsplit(pattern.ids), len(dense)).ids
+    rows = kernels.zero_padding(ids, kernels.take_rows(dense, ids), len(dense))
+    ids, rows = (kernels.split_like(x, pattern.ids) for x in (ids, rows))
+    return dataclasses.replace(pattern.with_values(rows), ids=ids)

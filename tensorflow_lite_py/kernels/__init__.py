@@ -16,9 +16,9 @@ from ._ids import (
     usable,
 )
 from ._launch import launch_p, with_operands
-from ._lookups import look_up, look_up_p, spread_bags_p, sum_bags, sum_bags_p
+from ._lookups import bags_of, look_up, look_up_p, spread_bags_p, sum_bags, sum_bags_p
 from ._lowering import describe, writes_whole_table
-from ._merge import Term, group_ids, joined_values, merge, read_sums, sum_rows, sum_rows_p
+from ._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
 from ._primitive import Kernel, trace_form
 from ._rows import (
     WRITES,
@@ -30,7 +30,20 @@ from ._rows import (
     take_rows_p,
     zero_padding,
 )
-from ._sharding import explicit_sharding, gather_across, on_mesh, replicated, unsplit
+from ._sharding import (
+    axes_of,
+    explicit_sharding,
+    gather_across,
+    lookup_sharding,
+    on_mesh,
+    replicated,
+    row_axes,
+    sharding_of,
+    split_like,
+    unsplit,
+)
+from ._spread import Spread, join_slots, part_slots
+from ._spread_merge import group_spread, sum_spread, sum_spread_p
 from ._squares import Axes, add_up, sum_squares, sum_squares_p
 from ._touched import mark_untouched, on_touched_p
 from ._xla import ordered_after

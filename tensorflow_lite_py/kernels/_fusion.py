@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from .._arrays import PyTree
+from .._arrays import PyTree, is_compiling
 from .._jaxprs import must_run, trace
 from ._graph import Computed, Edge, Node, flatten
 from ._jobs import is_native
@@ -25,6 +24,7 @@ from ._launch import launch_p
 from ._primitive import Kernel
 from ._rows import WRITES, take_rows_p, zero_padding_p
 from ._slotwise import slot_operands
+from ._spread_merge import group_spread_p, sum_spread_p
 from ._xla import ordered_after
 
 
@@ -32,7 +32,7 @@ def fuse(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The same function, with its row kernels fused, and each write put after its table's reads."""
 
     def fused(*args: PyTree) -> PyTree:
-        if not isinstance(lax.iota(jnp.int32, 0), jax.core.Tracer):  # nothing is being compiled
+        if not is_compiling():
             return function(*args)
         traced = trace(lambda: function(*args))
         nodes, results = flatten(traced.jaxpr)
@@ -137,7 +137,8 @@ class _Partition:
                     later.append(writer)
         stage = max((job.stage_before for job in later), default=0)
         rows = _rows_of(node) if node.eqn.primitive in WRITES else None
-        job = self._added(_Job(stage, is_native(node.eqn), rows))
+        shares_exchange = node.eqn.primitive in (group_spread_p, sum_spread_p)
+        job = self._added(_Job(stage, shares_exchange or is_native(node.eqn), rows))
         if node.eqn.effects:
             self._next_effect = [job]
         return job

@@ -13,6 +13,7 @@ from ._lookups import look_up_p, sum_bags_p
 from ._merge import group_ids_p
 from ._plan import Buffer, Plan
 from ._program import Program
+from ._queue import queue_p
 from ._rows import take_rows_p
 from ._slotwise import FLOATS, STARTS_PROGRAM, has_elements, slot_operands
 from ._xla import Stack
@@ -23,14 +24,15 @@ class _Kind(enum.IntEnum):  # as in cpu/library.cc
     BAGS = 1
     GROUPING = 2
     PROGRAM = 3
+    QUEUES = 4
 
 
 def is_whole_job(eqn: JaxprEqn) -> bool:
     """Whether the library has a job that is just this equation."""
-    if eqn.primitive not in (take_rows_p, look_up_p, sum_bags_p, group_ids_p):
+    if eqn.primitive not in (take_rows_p, look_up_p, sum_bags_p, group_ids_p, queue_p):
         return False
     avals = avals_of(eqn.invars)
-    ids = avals.pop(0 if eqn.primitive is group_ids_p else 1)
+    ids = avals.pop(0 if eqn.primitive in (group_ids_p, queue_p) else 1)
     return (
         ids.dtype == jnp.int32
         and has_elements(ids)
@@ -74,6 +76,8 @@ def _write_whole_job(plan: Plan, eqn: JaxprEqn, *arrays: jax.Array) -> list[Buff
     results = list(map(plan.result, avals_of(eqn.outvars)))
     if eqn.primitive is group_ids_p:
         plan.write(_Kind.GROUPING, plan.operand(arrays[0]), *results, eqn.params["height"])
+    elif eqn.primitive is queue_p:
+        plan.write(_Kind.QUEUES, plan.operand(arrays[0]), *results, eqn.params["capacity"])
     elif eqn.primitive is sum_bags_p:
         table, ids, *weights = arrays
         bags = plan.operand(ids.reshape(-1, ids.shape[-1]))

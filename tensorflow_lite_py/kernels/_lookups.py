@@ -14,9 +14,9 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
 from .._arrays import Arrays, PyTree, widen
-from ._ids import per_row
+from ._ids import pad_out_of_range, per_row
 from ._primitive import Kernel, Tangents
-from ._sharding import lookup_sharding
+from ._sharding import axes_of, lookup_sharding
 
 
 def look_up(table: jax.Array, ids: jax.Array, mode: str = "fill") -> jax.Array:
@@ -27,6 +27,12 @@ def look_up(table: jax.Array, ids: jax.Array, mode: str = "fill") -> jax.Array:
 def sum_bags(table: jax.Array, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
     """Sums the looked-up rows along the last axis of `ids`, in at least float32."""
     return sum_bags_p(table, ids, *(() if weights is None else (weights,)))[0]
+
+
+def bags_of(ids: ShapedArray) -> ShapedArray:
+    """The type of an array with one entry for each bag."""
+    sharding = ids.sharding.update(spec=jax.sharding.PartitionSpec(*ids.sharding.spec[:-1]))
+    return ids.update(shape=ids.shape[:-1], sharding=sharding)
 
 
 def _read(table: jax.Array, ids: jax.Array, mode: str, fill_value: int | None = None) -> jax.Array:
@@ -47,7 +53,15 @@ def _look_up(table: jax.Array, ids: jax.Array, mode: str) -> list[jax.Array]:
 
 
 def _look_up_jvp(primals: Arrays, tangents: Sequence[Any], mode: str) -> PyTree:
-    return look_up_p.bind(*primals, mode=mode), [_read(tangents[0], primals[1], mode, 0)]
+    tangent, ids = tangents[0], primals[1]
+    if not any(axes_of(jax.typeof(x)) for x in primals):
+        return look_up_p.bind(*primals, mode=mode), [_read(tangent, ids, mode, 0)]
+    # Bags of one, because JAX 0.10 hides the shardings of a gather's gradient from the pass.
+    inside = (
+        pad_out_of_range(ids, len(tangent)) if mode == "fill" else ids.clip(0, len(tangent) - 1)
+    )
+    slope = sum_bags(tangent, inside[..., None], None).astype(tangent.dtype)
+    return look_up_p.bind(*primals, mode=mode), [slope]
 
 
 def _combine(rows: jax.Array, ids: jax.Array, weights: jax.Array | None = None) -> jax.Array:

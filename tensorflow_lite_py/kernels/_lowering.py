@@ -13,13 +13,15 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from .._jaxprs import in_aval
-from . import _jobs, _xla
+from . import _jobs, _shards, _xla
 from ._launch import launch_p, with_operands
 from ._library import load_library
 from ._lookups import look_up_p, spread_bags_p, sum_bags_p
 from ._merge import group_ids_p, sum_rows_p
 from ._primitive import Form, Kernel, settings_for, trace_form
+from ._queue import queue_p
 from ._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
+from ._spread_merge import group_spread_p, sum_spread_p
 from ._squares import sum_squares_p
 from ._touched import on_touched_p
 
@@ -45,18 +47,20 @@ def writes_whole_table(dtype: np.dtype) -> bool:
     return on_plain_cpu and dtype == jnp.bfloat16 and not _SCATTERS_BFLOAT16
 
 
-def _is_in_memory(table: ir.Value) -> bool:
-    """Whether XLA is sure to hold this array whole.
+def _is_in_memory(table: ir.Value, if_unknown: bool) -> bool:
+    """Whether XLA holds this array whole.
 
     If not, it may be a cast or a scaled table. XLA computes those at just the rows that its own
     gather reads, but would build them whole for the library.
     """
     source = table.owner
     if isinstance(source, ir.Block):  # an argument, and an inner function's could be anything
-        return str(getattr(source.owner, "sym_name", "")) == '"main"'
-    if source.operation.name in ("stablehlo.reshape", "sdy.sharding_constraint"):
-        return _is_in_memory(source.operands[0])
-    return source.operation.name in _MAKE_WHOLE_ARRAYS
+        if (outer := source.owner.operation).name == "sdy.manual_computation":
+            return _is_in_memory(outer.operands[ir.BlockArgument(table).arg_number], if_unknown)
+        return if_unknown or str(getattr(source.owner, "sym_name", "")) == '"main"'
+    if (name := source.operation.name) in ("stablehlo.reshape", "sdy.sharding_constraint"):
+        return _is_in_memory(source.operands[0], if_unknown)
+    return name in _MAKE_WHOLE_ARRAYS or (if_unknown and not name.startswith("stablehlo."))
 
 
 def _stack_of(table: ir.Value) -> _xla.Stack:
@@ -73,12 +77,14 @@ def _stack_of(table: ir.Value) -> _xla.Stack:
     return stack if is_stack else None
 
 
-def _suits_library(job: ClosedJaxpr, operands: Sequence[ir.Value]) -> bool:
+def _suits_library(
+    job: ClosedJaxpr, operands: Sequence[ir.Value], if_unknown: bool = False
+) -> bool:
     eqn = job.eqns[-1]
     if eqn.primitive not in (look_up_p, take_rows_p, sum_bags_p):
         return True
     is_small = in_aval(eqn).shape[0] <= in_aval(eqn, 1).size
-    return is_small or _is_in_memory(operands[job.jaxpr.invars.index(eqn.invars[0])])
+    return is_small or _is_in_memory(operands[job.jaxpr.invars.index(eqn.invars[0])], if_unknown)
 
 
 def _native_form(
@@ -101,6 +107,22 @@ def _native_form(
     return lambda *arrays, **_: _jobs.run(
         library, jobs, suited, list(map(_stack_of, operands)), arrays
     )
+
+
+def _sharded_form(
+    kernel: Kernel,
+    avals: Sequence[ShapedArray],
+    operands: Sequence[ir.Value],
+    params: dict[str, Any],
+) -> Form | None:
+    if kernel in (zero_padding_p, spread_bags_p, sum_squares_p, on_touched_p):  # XLA fuses these
+        return None
+    jobs = params["jobs"] if kernel is launch_p else [trace_form(kernel.bind, avals, params)]
+    plans = [
+        _shards.plan(job) if _suits_library(job, own, if_unknown=True) else None
+        for job, own in with_operands(jobs, operands)
+    ]
+    return (lambda *arrays, **_: _shards.run(jobs, plans, arrays)) if any(plans) else None
 
 
 def _xla_form(
@@ -134,7 +156,7 @@ def _lower(
 ) -> Sequence[ir.Value]:
     module, avals = context.module_context, context.avals_in
     target = Target(cpu, _is_split(module.axis_context))
-    form = None
+    form = _sharded_form(kernel, avals, operands, params) if target.split else None
     # An export may run where this library is not installed.
     if cpu and not (target.split or module.lowering_parameters.for_export):
         library = load_library().target
@@ -147,6 +169,7 @@ def _lower(
 for _kernel in (
     *(look_up_p, sum_bags_p, spread_bags_p, group_ids_p, sum_rows_p, sum_squares_p),
     *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, on_touched_p, launch_p),
+    *(group_spread_p, sum_spread_p, queue_p),
 ):
     mlir.register_lowering(_kernel, partial(_lower, _kernel, False), cacheable=False)
     mlir.register_lowering(_kernel, partial(_lower, _kernel, True), "cpu", cacheable=False)

@@ -19,6 +19,7 @@ from ._ids import in_range, pad_out_of_range, per_row
 from ._primitive import Kernel
 from ._rows import IN_BOUNDS, gather, masked, take_rows, zero_padding
 from ._sharding import replicated
+from ._spread import join_slots, repeat_slots
 
 _PAIRWISE_SLOTS = 64
 _BUCKETS_PER_SLOT = 8
@@ -42,12 +43,12 @@ class Term:
 
     def values(self) -> jax.Array:
         """One row for each slot."""
-        rows = self.rows if self.repeats == 1 else self.rows.repeat(self.repeats, 0)
+        rows = self.rows if self.repeats == 1 else repeat_slots(self.rows, self.repeats)
         return rows if self.weights is None else rows * per_row(self.weights, rows)
 
 
 def joined_values(terms: Sequence[Term]) -> jax.Array:
-    return lax.concatenate([term.values() for term in terms], 0)
+    return join_slots([term.values() for term in terms])
 
 
 def group_ids(ids: jax.Array, height: int) -> Groups:
@@ -57,13 +58,7 @@ def group_ids(ids: jax.Array, height: int) -> Groups:
 
 def sum_rows(owners: jax.Array, terms: Sequence[Term], count: int) -> jax.Array:
     """`count` rows, each the sum of the slots that it owns, in at least float32."""
-    layout = tuple((term.repeats, term.weights is not None) for term in terms)
-    return sum_rows_p(owners, *jax.tree.leaves(terms), layout=layout, count=count)[0]
-
-
-def merge(ids: jax.Array, terms: Sequence[Term], height: int) -> tuple[jax.Array, jax.Array]:
-    groups = group_ids(ids, height)
-    return groups.ids, sum_rows(groups.owners, jax.tree.map(replicated, terms), len(ids))
+    return sum_rows_p(owners, *jax.tree.leaves(terms), layout=layout_of(terms), count=count)[0]
 
 
 def read_sums(ids: jax.Array, terms: Sequence[Term], wanted: jax.Array, height: int) -> jax.Array:
@@ -71,6 +66,10 @@ def read_sums(ids: jax.Array, terms: Sequence[Term], wanted: jax.Array, height: 
     owners = group_ids(jnp.concatenate([ids, wanted]), height).owners
     sums = sum_rows(owners[: len(ids)], jax.tree.map(replicated, terms), len(owners))
     return zero_padding(wanted, take_rows(sums, owners[len(ids) :]), height)
+
+
+def layout_of(terms: Sequence[Term]) -> Layout:
+    return tuple((term.repeats, term.weights is not None) for term in terms)
 
 
 def terms_of(operands: Sequence[Any], layout: Layout) -> list[Term]:

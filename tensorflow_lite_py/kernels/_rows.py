@@ -53,6 +53,11 @@ def masked(ids: jax.Array, rows: jax.Array, height: int, fill: ArrayLike = 0) ->
     )
 
 
+def picked(table: jax.Array, ids: jax.Array, fill: ArrayLike) -> jax.Array:
+    """`table[ids]`, and `fill` for padding."""
+    return masked(ids, gather(table, ids), len(table), fill)
+
+
 def _at(table: jax.Array, ids: jax.Array) -> Any:
     return table.at[jnp.clip(ids, 0, len(table) - 1)]
 

@@ -1,9 +1,10 @@
-"""Where rows live on a mesh: a table's rows may be split, but touched rows are on every device.
+"""Where rows live on a mesh: what an array's type says of that, and how to change it.
 
-With automatic axes XLA works the rest out. With explicit axes, each gather and scatter has to
-name its result's sharding.
+With automatic axes the type says nothing, so touched rows are on every device, and XLA works the
+rest out. With explicit axes, each gather and scatter has to name its result's sharding.
 """
 
+import math
 from collections.abc import Hashable
 
 import jax
@@ -12,6 +13,24 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from .._arrays import vary_over
+
+MeshAxes = tuple[str, ...]
+
+
+def axes_of(aval: ShapedArray, dims: slice = slice(None)) -> MeshAxes:
+    """The mesh axes that split these dimensions. None unless all the mesh's axes are explicit."""
+    mesh, entries = aval.sharding.mesh, tuple(aval.sharding.spec)[dims]
+    names = tuple(x for entry in entries if entry for x in jax.tree.leaves(entry))
+    return names if mesh.are_all_axes_explicit and device_count(mesh, names) > 1 else ()
+
+
+def row_axes(aval: ShapedArray) -> MeshAxes:
+    """Those that split its rows, if none splits anything else."""
+    return () if any(tuple(aval.sharding.spec)[1:]) else axes_of(aval, slice(1))
+
+
+def device_count(mesh: AbstractMesh | Mesh, axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in axes)
 
 
 def explicit_sharding(aval: ShapedArray) -> NamedSharding | None:
@@ -36,6 +55,14 @@ def unsplit(x: jax.Array) -> jax.Array:
     """`x`, whole on every device of its explicit mesh."""
     split = sharding_of(x)
     return x if split is None else on_mesh(x, split.mesh)
+
+
+def split_like(rows: jax.Array, ids: jax.Array) -> jax.Array:
+    """A row for each id, whole on the device that holds the id."""
+    if (split := sharding_of(ids)) is None:
+        return unsplit(rows)
+    is_there = row_axes(jax.typeof(rows)) == row_axes(jax.typeof(ids))
+    return rows if is_there else jax.sharding.reshard(rows, split)
 
 
 def on_mesh(x: jax.Array, mesh: AbstractMesh | Mesh) -> jax.Array:

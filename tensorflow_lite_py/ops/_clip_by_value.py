@@ -62,7 +62,7 @@ def clip_by_value_gradient(
     >>> [gradient.tolist() for gradient in gradients]
     [[0.0, 1.0, 0.0], 1.0, 1.0]
     """
-    gradient = Operand.of_floats(output_gradient, "output_gradient")
+    gradient = Operand.of_floats(output_gradient, "output_gradient").gathered()
     x = x if is_sparse(x) else jnp.asarray(x)
     as_floats(x.values if is_sparse(x) else x, "x")
     if x.shape != gradient.shape:
@@ -75,9 +75,9 @@ def clip_by_value_gradient(
     if gradient.slices is None:
         return _route(x, low, high, gradient.values)
 
-    ids, height = gradient.slices.indices, x.shape[0]
+    ids, height = gradient.slices.ids, x.shape[0]
     if is_sparse(x):
-        parts = summands(x)
+        parts = summands(x).gathered()
         rows = read_sums(parts.ids, parts.terms, ids, height).astype(x.dtype)
     else:
         rows = gradient.align(x)

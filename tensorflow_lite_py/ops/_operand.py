@@ -9,8 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import PyTree, as_floats
-from ..kernels import take_rows
-from ..sparse._indexed_slices import IndexedSlices, is_batched, is_sparse, merged_wide, with_values
+from ..kernels import fuse, split_like, take_rows
+from ..sparse._indexed_slices import (
+    from_summands,
+    is_batched,
+    is_sparse,
+    is_spread,
+    merged_summands,
+    summands,
+)
+from ..sparse._summands import Summands
 
 
 class Operand(NamedTuple):
@@ -18,12 +26,12 @@ class Operand(NamedTuple):
 
     values: jax.Array
     dtype: np.dtype
-    slices: IndexedSlices | None = None
+    slices: Summands | None = None
 
     @classmethod
     def of(cls, x: Any) -> Operand:
         if is_sparse(x) and not is_batched(x):
-            merged = merged_wide(x)
+            merged = merged_summands(x)
             return cls(merged.values, x.dtype, merged)
         if not isinstance(x, jax.Array):
             x = x.to_dense() if is_sparse(x) else jnp.asarray(x)
@@ -38,20 +46,32 @@ class Operand(NamedTuple):
     @classmethod
     def of_tree(cls, tree: PyTree) -> tuple[list[Operand], jax.tree_util.PyTreeDef]:
         leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_sparse)
-        name = jax.tree_util.keystr
-        return [cls.of_floats(leaf, f"tree{name(path)}") for path, leaf in leaves], structure
+        split = {i: summands(x) for i, (_, x) in enumerate(leaves) if is_spread(x)}
+        merged = fuse(lambda: {i: x.merge() for i, x in split.items()})() if split else {}
+        return [
+            cls(merged[i].values, leaf.dtype, merged[i])
+            if i in merged
+            else cls.of_floats(leaf, f"tree{jax.tree_util.keystr(path)}")
+            for i, (path, leaf) in enumerate(leaves)
+        ], structure
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape if self.slices is None else self.slices.dense_shape
+        return self.values.shape if self.slices is None else self.slices.shape
+
+    def gathered(self) -> Operand:
+        if self.slices is None:
+            return self
+        whole = self.slices.gathered()
+        return Operand(whole.values, self.dtype, whole)
 
     def align(self, limit: jax.Array) -> jax.Array:
         """Takes what broadcasts against the whole array, and fits it to `values`."""
         if self.slices is None or limit.ndim < len(self.shape) or len(limit) == 1:
             return limit
-        return take_rows(limit, self.slices.indices)
+        return split_like(take_rows(limit, self.slices.ids), self.slices.ids)
 
     def rebuild(self, values: jax.Array) -> Any:
         if self.slices is None:
             return values
-        return with_values(self.slices, values.astype(self.dtype))
+        return from_summands(self.slices.with_values(values.astype(self.dtype)))

@@ -236,6 +236,11 @@ def is_batched(slices: IndexedSlices) -> bool:
     return slices.shape != slices.dense_shape
 
 
+def is_spread(leaf: object) -> bool:
+    """Whether it is an `IndexedSlices` whose slots are still split over devices."""
+    return is_sparse(leaf) and leaf._summands is not None and leaf._summands.spread is not None
+
+
 def from_rows(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:
     """The constructor, for parts that need no checks."""
     return IndexedSlices.tree_unflatten(dense_shape, (values, seal(ids, dense_shape[0])))
@@ -243,7 +248,7 @@ def from_rows(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -
 
 def with_values(slices: IndexedSlices, values: jax.Array) -> IndexedSlices:
     result = IndexedSlices.tree_unflatten(slices.dense_shape, (values, slices._sealed))
-    result._summands = slices._summands and slices._summands.with_values(values)
+    result._summands = slices._summands and slices._summands.gathered().with_values(values)
     return result
 
 
@@ -259,9 +264,13 @@ def showing_overflow(slices: IndexedSlices) -> IndexedSlices:
 
 
 def from_summands(parts: Summands) -> IndexedSlices:
-    """While tracing, it remembers the terms, so the joined values are built only if one is read."""
-    values = parts.values
-    slices = from_rows(parts.ids, values, parts.shape)
+    """While tracing, it remembers the terms, so the joined values are built only if one is read.
+
+    Likewise, slots that are split over devices are gathered only then.
+    """
+    whole = parts.gathered()
+    values = whole.values
+    slices = from_rows(whole.ids, values, parts.shape)
     slices = slices if parts.merged else showing_overflow(slices)
     if parts.merged or isinstance(values, jax.core.Tracer):
         slices._summands = parts
@@ -287,8 +296,14 @@ def after_reads(slices: IndexedSlices, reads: Sequence[jax.Array]) -> IndexedSli
 def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     """`coalesce()`, with the sums left in at least float32."""
     if _is_merged(slices):
-        return with_values(slices, summands(slices).merge().values)
-    return from_summands(_merge(summands(slices)))
+        return with_values(slices, summands(slices).gathered().merge().values)
+    return from_summands(_merge(summands(slices).gathered()))
+
+
+def merged_summands(slices: IndexedSlices) -> Summands:
+    """The same sums, each left on whichever device is quickest."""
+    parts = summands(slices)
+    return parts.merge() if parts.merged else _merge(parts)
 
 
 @jax.jit
@@ -311,7 +326,8 @@ def _is_merged(slices: IndexedSlices) -> bool:
 
 def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:
     result = showing_overflow(with_values(slices, scale(slices.values)))
-    if (parts := slices._summands) and not parts.merged and result.dtype == slices.dtype:
+    parts = slices._summands
+    if parts and (parts.spread or not parts.merged) and result.dtype == slices.dtype:
         terms = tuple(dataclasses.replace(term, rows=scale(term.rows)) for term in parts.terms)
         result._summands = dataclasses.replace(parts, terms=terms)
     return result

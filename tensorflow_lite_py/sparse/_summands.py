@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import jax
 
 from .._arrays import widen
-from ..kernels import Term, joined_values, merge
+from ..kernels import Spread, Term, group_spread, joined_values, sum_spread
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +23,7 @@ class Summands:
     terms: tuple[Term, ...]
     shape: tuple[int, ...] = field(metadata={"static": True})
     merged: bool = field(default=False, metadata={"static": True})  # no row is named twice
+    spread: Spread | None = field(default=None, metadata={"static": True})  # if they are split
 
     @property
     def values(self) -> jax.Array:
@@ -35,5 +36,13 @@ class Summands:
         """The same array with distinct ids, and their sums in at least float32."""
         if self.merged:
             return self.with_values(widen(self.values))
-        ids, sums = merge(self.ids, self.terms, self.shape[0])
-        return Summands(ids, (Term(sums),), self.shape, merged=True)
+        ids, owners = group_spread(self.ids, self.shape[0], self.spread)
+        sums = sum_spread(owners, self.terms, len(ids), self.spread)
+        return Summands(ids, (Term(sums),), self.shape, True, self.spread and self.spread.merged())
+
+    def gathered(self) -> Summands:
+        """The same array, with every slot on every device."""
+        if self.spread is None:
+            return self
+        ids, values = self.spread.gathered(self.ids, self.values, self.shape[0])
+        return Summands(ids, (Term(values),), self.shape, self.merged)

@@ -86,7 +86,7 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
         inner = interpreter.child()
         results = inner.run_step(jaxpr, arguments, replaces)
         flat = (x.flat if isinstance(x, Stacked) else x for x in results)
-        sparse = [rows.summands() if rows else None for rows in map(inner.as_rows, flat)]
+        sparse = [rows.summands().gathered() if rows else None for rows in map(inner.as_rows, flat)]
         return [
             (rows.ids, rows.values) if rows else jnp.asarray(inner.whole(x))
             for x, rows in zip(results, sparse, strict=True)

@@ -3,6 +3,7 @@ other rules can keep cheap: then its plain form is run through those."""
 
 from itertools import islice
 
+import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
@@ -78,12 +79,17 @@ def spread_bags(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Re
     aval = out_aval(eqn)
     if not all(isinstance(size, int) for size in (*aval.shape, *in_aval(eqn, 1).shape)):
         return None
-    sums, ids, *weights = map(kernels.unsplit, interpreter.all_whole(operands))
-    term = kernels.Term(
-        sums.reshape(-1, *aval.shape[1:]), weights[0].ravel() if weights else None, ids.shape[-1]
-    )
+    sums, ids, *weights = interpreter.all_whole(operands)
+    bags, height = kernels.bags_of(jax.typeof(ids)), aval.shape[0]
+    if spread := kernels.Spread.of(aval, bags, ids.shape[-1]):
+        sums, *weights = (spread.split(x, bags) for x in (sums, *weights))
+        ids = spread.split(ids, bags, height)
+    else:
+        sums, ids, *weights = map(kernels.unsplit, (sums, ids, *weights))
+        sums = sums.reshape(-1, *aval.shape[1:])
+    term = kernels.Term(sums, weights[0].ravel() if weights else None, ids.shape[-1])
     if sums.dtype != aval.dtype:  # each slot's share is rounded to the table's dtype
         term = kernels.Term(term.values()) if weights else term
         term = kernels.Term(term.rows.astype(aval.dtype), repeats=term.repeats)
-    slots = Slots(kernels.pad_out_of_range(ids.ravel(), aval.shape[0]))
+    slots = Slots(kernels.pad_out_of_range(ids.ravel(), height), spread=spread)
     return [interpreter.dense_if_small(Rows(aval, (Part(slots, (term,)),)))]

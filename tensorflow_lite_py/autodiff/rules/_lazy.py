@@ -5,6 +5,7 @@ way in gives a value that is zero outside the gradient's rows, and a mark on the
 a result at those rows alone. In between, a sum, a mean or an extreme is of those rows.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -83,7 +84,7 @@ class LazyRules:
         if refusal := eqn.params["refusal"]:
             raise ValueError(refusal)
         outer = evaluator.select(gradient.background.support, aval.shape[0])
-        inside = self._inside.setdefault(outer.slots, Slots(outer.ids, merged=True))
+        inside = self._inside.setdefault(outer.slots, dataclasses.replace(outer.slots))
         entering = eqn.params["entering"]
         at = outer if entering else evaluator.select([inside], aval.shape[0])
         if old:
@@ -115,7 +116,6 @@ class LazyRules:
         if op is not lax.reduce_sum_p:
             ignored = _reductions.REDUCERS[op](jnp.zeros(0, aval.dtype), (0,))  # its identity
             rows = jnp.where(per_row(touched, rows), rows, ignored)
-            rows = jnp.concatenate([rows, jnp.full_like(rows, ignored, shape=(1, *rows.shape[1:]))])
             return [_reductions.REDUCERS[op](rows, axes)]
         total = lax.reduce_sum(zero_padding(slots.ids, rows, aval.shape[0]), axes)
         terms = math.prod(aval.shape[axis] for axis in axes)

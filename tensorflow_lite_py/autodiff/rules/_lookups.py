@@ -33,12 +33,14 @@ def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *indices: Value)
     # XLA would repeat a one-row slice wherever it is used, maybe after the table is written.
     by_rows |= access.slots == 1
     by_rows &= not interpreter.prefers_dense(access.slots, access.table)
-    if not by_rows or kernels.explicit_sharding(access.block):
+    is_split = kernels.explicit_sharding(access.block) is not None
+    if is_split or not by_rows:
         if (mode := _kernel_mode(eqn, access)) is None:
             return None
         whole, columns = interpreter.all_whole([table, indices[0]])
         ids = kernels.lookup_ids(lax.squeeze(columns, [-1]), len(whole))
-        return [kernels.look_up(whole, ids, mode).reshape(access.block.shape)]
+        rows = kernels.look_up(whole, ids, mode)
+        return [(rows if is_split else kernels.unsplit(rows)).reshape(access.block.shape)]
     ids = access.ids(interpreter.whole(indices[0]))
     rows = interpreter.evaluator.rows(table, Selection(Slots(ids), {}))
     if not access.clamps:
@@ -52,7 +54,11 @@ def _kernel_mode(eqn: JaxprEqn, access: Indexing) -> str | None:
     if eqn.primitive is not lax.gather_p or in_aval(eqn, 1).shape[-1] != 1:
         return None
     floats = jnp.issubdtype(access.table.dtype, jnp.floating)
-    if not (floats and access.rows_come_last) or kernels.explicit_sharding(access.block):
+    like_ids = (*in_aval(eqn, 1).sharding.spec[:-1], *access.table.sharding.spec[1:])
+    is_placed = (
+        not kernels.explicit_sharding(access.block) or (*access.block.sharding.spec,) == like_ids
+    )
+    if not (floats and access.rows_come_last and is_placed):
         return None
     if access.clamps:
         return eqn.params["mode"].name.lower()
@@ -74,12 +80,33 @@ def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -
     if not stays_sparse:
         return None
     indices, block = interpreter.all_whole([indices, block])
+    if part := _split_part(eqn, access, indices, block):
+        return add_parts(interpreter, out_aval(eqn), table, (part,))
     if access.picks_whole(1):
         ids, rows = access.ids(indices), access.to_rows(block)
     else:
         ids, by_slot = _with_a_row_for_each_slot(access, indices)
         (rows,) = bind(eqn, vary_alike(zeros(access.table, access.slots), by_slot, block))
     return add_parts(interpreter, out_aval(eqn), table, (Part.of(Slots(ids), rows),))
+
+
+def _split_part(
+    eqn: JaxprEqn, access: Indexing, indices: jax.Array, block: jax.Array
+) -> Part | None:
+    """The rows of a plain lookup, left on the devices that looked them up."""
+    is_plain = (
+        eqn.primitive is lax.scatter_add_p and access.picks_whole(1) and access.rows_come_last
+    )
+    if not (
+        is_plain and indices.shape[-1] == 1 and block.ndim == indices.ndim + access.table.ndim - 2
+    ):
+        return None
+    height, ids = access.table.shape[0], lax.squeeze(indices, [-1])
+    if (spread := kernels.Spread.of(access.table, aval := jax.typeof(ids))) is None:
+        return None
+    ids = kernels.saturate_ids(ids, height)
+    ids = jnp.clip(ids, 0, height - 1) if access.clamps else kernels.pad_out_of_range(ids, height)
+    return Part.of(Slots(spread.split(ids, aval, height), spread=spread), spread.split(block, aval))
 
 
 def _parts_of_rows(interpreter: Interpreter, eqn: JaxprEqn) -> Indexing | None:

@@ -49,7 +49,7 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
             if not (isinstance(after := results[i], Running) and after.carry is carry):
                 carry.wrong = True
             elif after.parts:
-                rows = Rows(after.aval, after.parts).summands()
+                rows = Rows(after.aval, after.parts).summands().gathered()
                 added[i] = rows.ids, rows.values
                 carry.wrong |= inner.prefers_dense(length * len(rows.ids), after.aval)
         wholes = inner.all_whole([*(results[i] for i in dense), *results[len(carries) :]])

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 from ..._arrays import widen
 from ..._jaxprs import in_aval, out_aval
 from ..._primitives import PSUMS
-from ...kernels import gather_across, per_row, zero_padding
+from ...kernels import gather_across, per_row, unsplit, zero_padding
 from .._evaluator import Selection
 from .._forms import Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
@@ -36,7 +36,7 @@ def reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
         return defer(eqn, [x], [True], lambda _, rows: reducer(rows, axes), background)
 
     height, evaluator = aval.shape[0], interpreter.evaluator
-    slots = sum(len(slots.ids) for slots in background.support)
+    slots = sum(slots.count for slots in background.support)
     # A zero times an inf is NaN. A touched row would show that; with none, it has to be computed.
     is_zero = background.is_zero and slots > 0
     if not (is_zero or (background.uniform and slots < height)):
@@ -63,9 +63,11 @@ def reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
         return [(total + rest).astype(aval.dtype)]
     # These reducers ignore repeats, so any row of the table can stand in for padding.
     if slots >= height:
-        untouched_row = jnp.where(untouched > 0, untouched_row, rows[touched.argmax()])
+        untouched_row = jnp.where(
+            untouched > 0, untouched_row, unsplit(rows)[unsplit(touched).argmax()]
+        )
     rows = jnp.where(per_row(touched, rows), rows, untouched_row)
-    return [reducer(jnp.concatenate([rows, untouched_row]), axes)]
+    return [reducer(jnp.concatenate([reducer(rows, (0,))[None], untouched_row]), axes)]
 
 
 @rule_for(*PSUMS)
@@ -77,6 +79,6 @@ def psum(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
         return None
     if not ((rows := interpreter.as_rows(operands[0])) and rows.parts):
         return None
-    own = rows.summands()
+    own = rows.summands().gathered()
     ids, values = gather_across(own.ids, own.values, axes)
     return [interpreter.dense_if_small(Rows.of(out_aval(eqn), ids, values))]

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 from ..._arrays import vary_over
 from ..._jaxprs import in_aval, out_aval
 from ..._primitives import RELABELS
-from ...kernels import on_mesh
+from ...kernels import on_mesh, sharding_of
 from .._forms import Background, Form, Part, Patch, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
@@ -25,8 +25,9 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
     if not (old_mesh.empty or mesh.empty) and mesh != old_mesh:  # the axes change their types
         if not isinstance(x, Rows):
             return None
-        moved = ((on_mesh(part.slots.ids, mesh), on_mesh(part.values, mesh)) for part in x.parts)
-        return [Rows(aval, tuple(Part.of(Slots(ids), values) for ids, values in moved))]
+        moved = (part.summands(aval.shape).gathered() for part in x.parts)
+        parts = (Part.of(Slots(on_mesh(y.ids, mesh)), on_mesh(y.values, mesh)) for y in moved)
+        return [Rows(aval, tuple(parts))]
 
     def relabelled(rows: jax.Array) -> jax.Array:
         if eqn.primitive is lax.stop_gradient_p:
@@ -48,7 +49,8 @@ def broadcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) 
     by_row = axes[:1] == (0,) and in_aval(eqn).shape[0] == aval.shape[0]
 
     def on_rows(ids: jax.Array, rows: jax.Array) -> jax.Array:
-        return lax.broadcast_in_dim(rows, (len(ids), *aval.shape[1:]), axes)
+        shape = len(ids), *aval.shape[1:]
+        return lax.broadcast_in_dim(rows, shape, axes, out_sharding=sharding_of(ids))
 
     return defer(eqn, [x], [by_row], on_rows, after_moving(background_of(x, by_row)))
 

@@ -178,11 +178,9 @@ def _reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
     sums_copies = eqn.primitive is lax.reduce_sum_p and tuple(axes) == (0,)
     if not (sums_copies and interpreter.is_table(aval) and (rows := interpreter.as_rows(flat))):
         return None
-    height, parts = aval.shape[0], []
-    for slots, terms in rows.parts:
-        ids = jnp.where(slots.ids < rows.aval.shape[0], slots.ids % height, height)
-        parts.append(Part(Slots(ids), terms))
-    return [interpreter.dense_if_small(Rows(aval, tuple(parts)))]
+    height, joined = aval.shape[0], rows.summands().gathered()
+    ids = jnp.where(joined.ids < rows.aval.shape[0], joined.ids % height, height)
+    return [interpreter.dense_if_small(Rows(aval, (Part(Slots(ids), joined.terms),)))]
 
 
 def _gather(interpreter: Interpreter, eqn: JaxprEqn, table: Value, indices: Value) -> Results:

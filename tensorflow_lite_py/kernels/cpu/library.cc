@@ -11,6 +11,7 @@
 #include "pages.h"
 #include "plan.h"
 #include "program.h"
+#include "queues.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -19,7 +20,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-using Job = std::variant<Lookup, Bags, Grouping, Program>;  // in the order of _jobs.py
+using Job = std::variant<Lookup, Bags, Grouping, Program, Queues>;  // in the order of _jobs.py
 
 constexpr int64_t kFloatsPerTask = 1 << 15;
 constexpr int64_t kFloatsPerHelper = 1 << 15;  // less is done before a sleeping thread wakes
@@ -29,7 +30,8 @@ Job ReadJob(Plan& plan) {
   if (kind == 0) return Lookup(plan);
   if (kind == 1) return Bags(plan);
   if (kind == 2) return Grouping(plan);
-  return Program(plan);
+  if (kind == 3) return Program(plan);
+  return Queues(plan);
 }
 
 Rows AsRows(const ffi::AnyBuffer& buffer) {

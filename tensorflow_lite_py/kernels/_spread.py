@@ -1,0 +1,175 @@
+"""Slots that are split over the explicit axes of a mesh, so that each device holds only its own.
+
+Such a vector lists the first device's slots, then the second's, and so on. That is seldom the order
+in which they were looked up, which is the one that users see: `gathered` restores it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from .._arrays import is_compiling
+from ._rows import picked
+from ._sharding import MeshAxes, axes_of, device_count, row_axes, unsplit
+
+
+class Run(NamedTuple):
+    """One lookup's slots."""
+
+    slots: int
+    own: int  # on each device, with any padding
+    outer: int  # the size of the ids' axes that come before the one that is split
+
+
+@dataclass(frozen=True)
+class Spread:
+    mesh: AbstractMesh
+    axes: MeshAxes
+    has_homes: bool  # the table's rows are split over the same axes, and not whole on each device
+    slots: int  # how many there are once gathered
+    runs: tuple[Run, ...] = ()  # none once they are merged
+
+    @classmethod
+    def of(cls, table: ShapedArray, ids: ShapedArray, repeats: int = 1) -> Spread | None:
+        """For the gradient of a lookup, with `repeats` slots for each of `ids`.
+
+        None if it is better whole on every device, as for a tall table that is itself whole there.
+        """
+        homes, slots = row_axes(table), ids.size * repeats
+        axes = homes or (axes_of(ids) if not axes_of(table) and table.shape[0] <= slots else ())
+        if not (axes and slots and is_compiling()):
+            return None
+        mesh = (table if homes else ids).sharding.mesh
+        devices = device_count(mesh, axes)
+        outer = math.prod(ids.shape[: _split_axis(ids, devices) or 0])
+        run = Run(slots, -(-ids.size // devices) * repeats, outer)
+        return cls(mesh, axes, bool(homes), slots, (run,))
+
+    @staticmethod
+    def joined(spreads: Sequence[Spread | None]) -> Spread | None:
+        """That of these vectors end to end, or None if they have to be gathered first."""
+        first, *others = spreads
+        if first is None or not others:
+            return first
+        alike = [x for x in spreads if x and x.runs and x._place == first._place]
+        if len(alike) < len(spreads):
+            return None
+        runs = tuple(run for x in alike for run in x.runs)
+        return replace(first, slots=sum(x.slots for x in alike), runs=runs)
+
+    @property
+    def _place(self) -> tuple[object, ...]:
+        return self.mesh, self.axes, self.has_homes
+
+    def merged(self) -> Spread:
+        return replace(self, axes=self.axes if self.has_homes else (), runs=())
+
+    def split(self, x: jax.Array, ids: ShapedArray, fill: int = 0) -> jax.Array:
+        """`[*ids.shape, ...]` as a split vector of slots."""
+        return split_slots(x, ids, self.mesh, self.axes, fill)
+
+    def gathered(self, ids: jax.Array, rows: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
+        """The same slots, whole on every device."""
+        ids, rows = unsplit(ids), unsplit(rows)
+        if self.runs:
+            return self._in_order(ids), self._in_order(rows)
+        (kept,) = jnp.nonzero(ids < height, size=self.slots, fill_value=len(ids))
+        return picked(ids, kept, height), picked(rows, kept, 0)
+
+    def _in_order(self, x: jax.Array) -> jax.Array:
+        devices, row = device_count(self.mesh, self.axes), x.shape[1:]
+        ends = list(itertools.accumulate(run.own for run in self.runs))
+        by_run = jnp.split(x.reshape(devices, ends[-1], *row), ends[:-1], 1)
+        return jnp.concatenate(
+            [
+                lax.collapse(own.reshape(devices, outer, n // outer, *row).swapaxes(0, 1), 0, 3)[
+                    :slots
+                ]
+                for own, (slots, n, outer) in zip(by_run, self.runs, strict=True)
+            ]
+        )
+
+
+def split_slots(
+    x: jax.Array, ids: ShapedArray, mesh: AbstractMesh, axes: MeshAxes, fill: int = 0
+) -> jax.Array:
+    """`[*ids.shape, ...]` as `[slots, ...]`. It stays where it is if its split allows."""
+    devices, row = device_count(mesh, axes), x.shape[ids.ndim :]
+    if (axis := _split_axis(ids, devices)) is None:
+        spare = [(0, -ids.size % devices)] + [(0, 0)] * len(row)
+        x = jnp.pad(unsplit(x).reshape(ids.size, *row), spare, constant_values=fill)
+        return jax.sharding.reshard(x, NamedSharding(mesh, P(axes)))
+    x = jax.sharding.reshard(x, NamedSharding(mesh, P(*[None] * axis, axes)))
+    outer = math.prod(ids.shape[:axis])
+    if outer > 1:
+        by_device = outer, devices, ids.size // outer // devices, *row
+        x = _reshaped(x, by_device, mesh, None, axes).swapaxes(0, 1)
+    return _reshaped(x, (ids.size, *row), mesh, axes)
+
+
+def unsplit_slots(x: jax.Array, ids: ShapedArray) -> jax.Array:
+    """Undoes `split_slots`, but for the sharding."""
+    aval, row = jax.typeof(x), x.shape[1:]
+    mesh, axes = aval.sharding.mesh, row_axes(aval)
+    if (axis := _split_axis(ids, devices := device_count(mesh, axes))) is None:
+        return unsplit(x)[: ids.size].reshape(*ids.shape, *row)
+    if (outer := math.prod(ids.shape[:axis])) > 1:
+        by_device = devices, outer, ids.size // outer // devices, *row
+        x = _reshaped(x, by_device, mesh, axes).swapaxes(0, 1)
+    return _reshaped(x, (*ids.shape, *row), mesh, *[None] * axis, axes)
+
+
+def join_slots(vectors: Sequence[jax.Array]) -> jax.Array:
+    """End to end. If they are split, each device joins its own."""
+    if len(vectors) == 1 or not row_axes(jax.typeof(vectors[0])):
+        return lax.concatenate(vectors, 0)
+    return _flat(lax.concatenate(list(map(_by_device, vectors)), 1))
+
+
+def part_slots(vector: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
+    """Undoes `join_slots`."""
+    if len(sizes) == 1:
+        return [vector]
+    if not row_axes(jax.typeof(vector)):
+        return lax.split(vector, sizes)
+    devices = len(by_device := _by_device(vector))
+    return list(map(_flat, lax.split(by_device, [size // devices for size in sizes], 1)))
+
+
+def repeat_slots(rows: jax.Array, repeats: int) -> jax.Array:
+    if not row_axes(jax.typeof(rows)):
+        return rows.repeat(repeats, 0)
+    return _flat(lax.concatenate([rows[:, None]] * repeats, 1))
+
+
+def _split_axis(ids: ShapedArray, devices: int) -> int | None:
+    axis = next((i for i, names in enumerate(ids.sharding.spec) if names), 0)
+    return axis if ids.ndim and ids.shape[axis] % devices == 0 else None
+
+
+def _by_device(x: jax.Array) -> jax.Array:
+    mesh, axes = jax.typeof(x).sharding.mesh, row_axes(jax.typeof(x))
+    devices = device_count(mesh, axes)
+    return _reshaped(x, (devices, len(x) // devices, *x.shape[1:]), mesh, axes)
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    aval, shape = jax.typeof(x), (x.shape[0] * x.shape[1], *x.shape[2:])
+    return _reshaped(x, shape, aval.sharding.mesh, row_axes(aval))
+
+
+def _reshaped(
+    x: jax.Array, shape: tuple[int, ...], mesh: AbstractMesh, *spec: MeshAxes | None
+) -> jax.Array:
+    return lax.reshape(x, shape, out_sharding=NamedSharding(mesh, P(*spec)))

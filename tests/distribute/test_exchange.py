@@ -1,0 +1,189 @@
+"""With explicit axes, rows go only to the devices that need them, and skew changes no result."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tensorflow_lite_py as tfl
+from benchmarks.traffic import collectives
+from tensorflow_lite_py import optimizers
+from tensorflow_lite_py.kernels import _exchange
+from tests.recommender_step import make_step
+from tests.support import assert_close, normal, numpy_dense
+
+ROWS, TAGS, BATCH, PADDING = 2**16, 30, 1024, -1
+PARAMS = {
+    "users": 0.3 * normal(0, ROWS, 4),
+    "items": 0.3 * normal(1, ROWS, 4),
+    "bias": 0.3 * normal(2, ROWS),
+    "tags": 0.3 * normal(3, TAGS, 4),  # which stays whole on every device
+}
+STOCK = optax.chain(optax.clip_by_global_norm(3.0), optax.adagrad(0.1))
+OURS = optax.chain(optimizers.clip_by_global_norm(3.0), optimizers.sparse_adagrad(0.1))
+MOMENTUM = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.01, 0.9))
+ROUTES = {
+    "grad": (tfl.value_and_grad, OURS, lambda step: step),
+    "rowwise": (tfl.value_and_grad, optimizers.sparse_adagrad(0.1, rowwise=True), lambda x: x),
+    "sparse": (tfl.value_and_grad, optimizers.sparse(STOCK), lambda step: step),
+    "lazy": (tfl.value_and_grad, optimizers.lazy(optax.lamb(0.01, eps=1e-3)), lambda step: step),
+    "row_sparse": (jax.value_and_grad, STOCK, partial(tfl.row_sparse, strict=True)),
+    "lazy=True": (jax.value_and_grad, MOMENTUM, partial(tfl.row_sparse, lazy=True, strict=True)),
+}
+
+
+def batches():
+    rng, shape = np.random.default_rng(0), (3, BATCH)
+    uniform = rng.integers(0, ROWS, shape)
+    return {
+        "uniform": uniform,
+        "Zipf": rng.zipf(1.1, shape) % ROWS * 7919 % ROWS,
+        "one row": np.where(np.indices(shape)[1] % 32, PADDING, ROWS - 1),
+        "one shard": rng.integers(0, 1500, shape),
+        "one table on one shard": np.concatenate([uniform[:1] % 3000, uniform[1:]]),
+        "a device with only padding": np.where(np.arange(BATCH) < BATCH // 2, PADDING, uniform),
+    }
+
+
+BATCHES = {name: ids.astype(np.int32) for name, ids in batches().items()}
+
+
+def loss(params, batch):
+    look_up = partial(tfl.embedding_lookup, padding_id=PADDING)
+    user = look_up(params["users"], batch[0]) + look_up(params["tags"], batch[0] % TAGS)
+    pair, weights = look_up(params["items"], batch[1:]), jnp.cos(batch.T.astype(float))
+    bag = tfl.embedding_bag(params["items"], batch.T, weights, padding_id=PADDING)
+    shared = look_up(params["items"], jnp.array([3, ROWS - 1, 3])).sum(0)
+    scores = (user * (pair[1] - pair[0] + bag + shared)).sum(-1)
+    return jax.nn.softplus(scores + look_up(params["bias"], batch[1])).sum() / 32
+
+
+def mesh_of(*shape):
+    names = ("data", "rows")[-len(shape) :]
+    return jax.make_mesh(shape, names, devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+def placed(params, mesh, axes):
+    return {k: put(x, mesh) if k == "tags" else put(x, mesh, axes) for k, x in params.items()}
+
+
+def trained(route, params, place=lambda ids: ids):
+    """The result after each batch."""
+    grad, tx, wrap = ROUTES[route]
+    step, state, results = jax.jit(wrap(make_step(grad, tx, loss))), tx.init(params), {}
+    for name, ids in BATCHES.items():
+        results[name] = params, state, _ = step(params, state, place(ids))
+    return results
+
+
+@cache
+def on_one_device(route):
+    return trained(route, PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("route", "shape", "table_axes", "batch_axes"),
+    [
+        *((route, (4,), "rows", "rows") for route in ("rowwise", "sparse", "lazy", "lazy=True")),
+        *(("grad", (count,), "rows", "rows") for count in (1, 2, 8)),
+        ("row_sparse", (2, 4), ("data", "rows"), "data"),
+        ("grad", (2, 2), "rows", "data"),
+    ],
+)
+def test_any_skew_gives_one_devices_weights(route, shape, table_axes, batch_axes):
+    mesh = mesh_of(*shape)
+    params = placed(PARAMS, mesh, table_axes)
+    results = trained(route, params, lambda ids: put(ids, mesh, None, batch_axes))
+    assert_close(results, on_one_device(route), 1e-5, 1e-5)
+    for name, table in results["uniform"][0].items():
+        assert table.sharding.is_equivalent_to(params[name].sharding, table.ndim)
+
+
+def test_only_skew_takes_more_rounds(monkeypatch):
+    def counted(tree, axes, swap=_exchange.swap):
+        if any(x.dtype == jnp.float32 for x in jax.tree.leaves(tree)):
+            jax.debug.callback(lambda _: swaps.append(1), jax.tree.leaves(tree)[0])
+        return swap(tree, axes)
+
+    def exchanges_of_rows(name):
+        swaps.clear()
+        jax.block_until_ready(
+            step(params, OURS.init(params), put(BATCHES[name], mesh, None, "rows"))
+        )
+        jax.effects_barrier()
+        return len(swaps) // mesh.size
+
+    def two_tables(params, batch):
+        user, pair = map(tfl.embedding_lookup, params, (batch[0], batch[1:]))
+        return jnp.sin(user * pair).sum()
+
+    monkeypatch.setattr(_exchange, "swap", counted)
+    mesh, swaps = mesh_of(4), []
+    params = [tfl.distribute.shard_table(PARAMS[name], mesh) for name in ("users", "items")]
+    step = jax.jit(make_step(tfl.value_and_grad, OURS, two_tables))
+    assert list(map(exchanges_of_rows, ["uniform", "Zipf", "one row"])) == [2, 2, 2]
+    assert exchanges_of_rows("one shard") > 2
+
+
+def test_values_and_indices_are_whole_and_in_the_order_of_one_device():
+    def read(params, batch):
+        gradients = tfl.grad(loss)(params, batch)
+        items = gradients["items"]
+        updates = OURS.update(gradients, OURS.init(params))[0]
+        assert all(x.values.shape == gradients[k].values.shape for k, x in updates.items())
+        by_hand = jnp.zeros((ROWS, 4)).at[items.indices].add(items.values)
+        return gradients, items.coalesce(), items.values[5], by_hand, updates
+
+    def dense(x):
+        return numpy_dense(x.values, x.indices, x.dense_shape)
+
+    def leaves(*arguments):
+        *rest, updates = jax.jit(read)(*arguments)
+        return jax.tree.leaves(rest), {name: dense(x) for name, x in updates.items()}
+
+    mesh, ids = mesh_of(4), BATCHES["Zipf"]
+    split = leaves(placed(PARAMS, mesh, "rows"), put(ids, mesh, None, "rows"))
+    assert_close(split, leaves(PARAMS, ids), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32])
+def test_lookups_read_what_one_device_reads(dtype):
+    def read(table, ids):
+        rows = tfl.embedding_lookup(table, ids, padding_id=PADDING)
+        return rows, tfl.embedding_lookup(table, ids.T[None])
+
+    mesh, table = mesh_of(2, 4), (9 * normal(0, 64, 2, 3)).astype(dtype)
+    ids = np.array([[0, 63, 63, PADDING, 64, 65], [-2, 2**31 - 1, 8, 7, 7, 7]], np.int32)
+    rows = jax.jit(read)(tfl.distribute.shard_table(table, mesh), put(ids, mesh, "data"))
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        *jax.tree.map(lambda x: np.array(x, float), (rows, jax.jit(read)(table, ids))),
+    )
+    assert rows[0].sharding.spec[0] == "data"
+
+
+@pytest.mark.parametrize("route", ["grad", "row_sparse"])
+def test_tables_share_their_exchanges(route):
+    def compiled(count):
+        def many_tables(tables, ids):
+            return jnp.sin(sum(map(tfl.embedding_lookup, tables, ids))).sum()
+
+        def only_state(*arguments):  # apply_updates has an idle loop for each table
+            params, state, _ = make_step(grad, tx, many_tables)(*arguments)
+            return state if route == "grad" else (params, state)
+
+        tables = [tfl.distribute.shard_table(PARAMS["users"], mesh)] * count
+        ids = [put(BATCHES["uniform"][0], mesh, "rows")] * count
+        return jax.jit(wrap(only_state)).lower(tables, tx.init(tables), ids).compile()
+
+    (grad, tx, wrap), mesh = ROUTES[route], mesh_of(4)
+    assert len(collectives(compiled(3))) == len(collectives(compiled(1)))
