@@ -43,6 +43,11 @@ def swap(tree: PyTree, axes: MeshAxes) -> PyTree:
     return _packed(tree, devices, lambda x: lax.all_to_all(x, axes, 0, 0))
 
 
+def gather_from_all(tree: PyTree, axes: MeshAxes) -> PyTree:
+    """Every device's arrays, end to end."""
+    return _packed(tree, 1, lambda x: lax.all_gather(x, axes, tiled=True))
+
+
 def add_across(tree: PyTree, axes: MeshAxes) -> PyTree:
     return _packed(tree, 1, lambda x: lax.psum(x, axes))
 
@@ -195,5 +200,5 @@ def _packed(tree: PyTree, shares: int, collective: Callable[[jax.Array], jax.Arr
         parts = [leaves[i].reshape(shares, leaves[i].size // shares) for i in indices]
         moved = lax.split(collective(lax.concatenate(parts, 1)), [x.shape[1] for x in parts], 1)
         for i, x in zip(indices, moved, strict=True):
-            leaves[i] = x.reshape(leaves[i].shape)
+            leaves[i] = x.reshape(len(x) * len(leaves[i]) // shares, *leaves[i].shape[1:])
     return jax.tree.unflatten(structure, leaves)

@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from .._jaxprs import in_aval
-from . import _jobs, _shards, _xla
+from . import _jobs, _sharded, _xla
 from ._launch import launch_p, with_operands
 from ._library import load_library
 from ._lookups import look_up_p, spread_bags_p, sum_bags_p
@@ -26,7 +26,10 @@ from ._squares import sum_squares_p
 from ._touched import on_touched_p
 
 _SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)  # on the CPU, in place
-_MAKE_WHOLE_ARRAYS = [f"stablehlo.{op}" for op in ("constant", "custom_call", "scatter", "while")]
+_MAKE_WHOLE_ARRAYS = [
+    f"stablehlo.{op}"
+    for op in ("constant", "custom_call", "scatter", "while", "optimization_barrier")
+]
 
 
 class Target(NamedTuple):
@@ -55,8 +58,6 @@ def _is_in_memory(table: ir.Value, if_unknown: bool) -> bool:
     """
     source = table.owner
     if isinstance(source, ir.Block):  # an argument, and an inner function's could be anything
-        if (outer := source.owner.operation).name == "sdy.manual_computation":
-            return _is_in_memory(outer.operands[ir.BlockArgument(table).arg_number], if_unknown)
         return if_unknown or str(getattr(source.owner, "sym_name", "")) == '"main"'
     if (name := source.operation.name) in ("stablehlo.reshape", "sdy.sharding_constraint"):
         return _is_in_memory(source.operands[0], if_unknown)
@@ -119,10 +120,10 @@ def _sharded_form(
         return None
     jobs = params["jobs"] if kernel is launch_p else [trace_form(kernel.bind, avals, params)]
     plans = [
-        _shards.plan(job) if _suits_library(job, own, if_unknown=True) else None
+        _sharded.plan(job) if _suits_library(job, own, if_unknown=True) else None
         for job, own in with_operands(jobs, operands)
     ]
-    return (lambda *arrays, **_: _shards.run(jobs, plans, arrays)) if any(plans) else None
+    return (lambda *arrays, **_: _sharded.run(jobs, plans, arrays)) if any(plans) else None
 
 
 def _xla_form(

@@ -23,6 +23,8 @@ from .._arrays import is_compiling
 from ._rows import picked
 from ._sharding import MeshAxes, axes_of, device_count, row_axes, unsplit
 
+_ROWS_PER_SLOT = 4  # up to this, summing a whole table over devices beats gathering its slots
+
 
 class Run(NamedTuple):
     """One lookup's slots."""
@@ -47,7 +49,8 @@ class Spread:
         None if it is better whole on every device, as for a tall table that is itself whole there.
         """
         homes, slots = row_axes(table), ids.size * repeats
-        axes = homes or (axes_of(ids) if not axes_of(table) and table.shape[0] <= slots else ())
+        is_short = table.shape[0] <= _ROWS_PER_SLOT * slots
+        axes = homes or (axes_of(ids) if not axes_of(table) and is_short else ())
         if not (axes and slots and is_compiling()):
             return None
         mesh = (table if homes else ids).sharding.mesh
