@@ -2,7 +2,7 @@
 
 from .. import _optional
 from ._reduction import Reduction, all_reduce
-from ._tables import padded_rows, shard_table
+from ._tables import interleave_ids, padded_rows, shard_table
 
 try:
     from ._getters import (
@@ -21,6 +21,7 @@ __all__ = [
     "ReductionVariableGetter",
     "ReplicaLocalVariableGetter",
     "all_reduce",
+    "interleave_ids",
     "padded_rows",
     "shard_table",
 ]

@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from .._arrays import check_not_negative
+from .._arrays import as_ids, check_not_negative
+from ..kernels import MAX_HEIGHT
 
 
 def padded_rows(rows: int, mesh: Mesh) -> int:
@@ -63,3 +65,31 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
     if isinstance(table, jax.Array):
         return jax.device_put(table, sharding)
     return jax.make_array_from_callback(shape, sharding, np.asarray(table).__getitem__)
+
+
+def interleave_ids(ids: ArrayLike, rows: int) -> jax.Array:
+    """Renumbers ids so that neighbours fall on different shards, however many there are.
+
+    Ids that are sorted by popularity put most of a batch on the first shard, which takes many
+    rounds to exchange. The new numbers depend only on `rows`, and are the same in every release.
+
+    Args:
+        ids: integers of any shape. Padding and other ids out of range stay as they are.
+        rows: the table's height.
+
+    Returns:
+        The rows to look up. No two ids share one.
+
+    >>> tfl.distribute.interleave_ids(jnp.array([0, 1, 2, 3, -1]), 1000).tolist()
+    [0, 480, 240, 720, -1]
+    """
+    if not 0 < (rows := operator.index(rows)) <= MAX_HEIGHT:
+        raise ValueError(f"rows must be from 1 to {MAX_HEIGHT}, got {rows}.")
+    ids = as_ids(ids, "ids")
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    # Stored tables depend on this. Ids are dealt to blocks of rows, in the order of the blocks'
+    # numbers read backwards in binary, which always fills the widest gap. The last few stay.
+    bits = rows.bit_length() * 2 // 3
+    block = sum((ids >> i & 1) << (bits - 1 - i) for i in range(bits))
+    size = rows >> bits
+    return jnp.where((ids >= 0) & (ids < size << bits), block * size + (ids >> bits), ids)

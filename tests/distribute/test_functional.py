@@ -13,7 +13,13 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from benchmarks.traffic import exchanged_bytes
 from tensorflow_lite_py import optimizers
-from tensorflow_lite_py.distribute import Reduction, all_reduce, padded_rows, shard_table
+from tensorflow_lite_py.distribute import (
+    Reduction,
+    all_reduce,
+    interleave_ids,
+    padded_rows,
+    shard_table,
+)
 from tests.recommender_step import make_step, pairwise_loss, random_tables, train, triples
 from tests.support import assert_close, is_sparse, numpy_dense
 
@@ -181,6 +187,22 @@ def test_bad_arguments():
         all_reduce(1.0, "sum", "i")
     with pytest.raises(TypeError, match=r"mean of tree\['n'\]"):
         all_reduce({"n": 1}, Reduction.MEAN, "i")
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6, 1000, 46_341, 10**6 + 3])
+def test_interleaving_keeps_ids_apart_and_shares_out_the_first(rows):
+    moved = np.asarray(interleave_ids(np.arange(-2, rows + 2), rows))
+    np.testing.assert_array_equal(np.sort(moved), np.arange(-2, rows + 2))
+    assert [*moved[:2], *moved[-2:]] == [-2, -1, rows, rows + 1]
+    for shards in (x for x in (3, 8, 64, 1024) if 100 * x <= rows):
+        assert np.bincount(moved[2 : 2 + 10 * shards] * shards // rows).max() <= 12
+
+
+def test_interleaving_is_a_stored_format():
+    """By hand: the low bits read backwards, times the size of a block, plus the high bits."""
+    assert interleave_ids(np.array([1, 127], np.int8), 1000).tolist() == [32 * 15, 63 * 15 + 1]
+    assert interleave_ids([1, 8194], 10**6).tolist() == [4096 * 122, 2048 * 122 + 1]
+    assert interleave_ids([2**30 + 1], 2**31 - 2).tolist() == [2**19 * 2047 + 1024]
 
 
 def test_all_reduce_of_rows_under_vmap():
