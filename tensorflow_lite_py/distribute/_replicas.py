@@ -143,20 +143,32 @@ class ReplicaFrame(Frame):
         sharding = cell.placement.sharding
         if sharding is None:
             return
-        if not (is_local(cell) or sharding.is_fully_replicated):
-            raise ValueError(
-                f"strategy.run would gather all of {cell.label}, which is split over devices, "
-                "on each replica. Use it in a tfl.function, without run."
-            )
         if sharding.device_set != set(self._mesh.devices.flat):
             raise ValueError(
                 f"The devices of {cell.label} are not this strategy's. Make it inside "
                 "strategy.scope()."
             )
+        by_rows = NamedSharding(self._mesh, P(*self._mesh.axis_names))
+        if is_split(cell) and not sharding.is_equivalent_to(by_rows, len(cell.shape)):
+            raise ValueError(
+                f"{cell.label} is split over devices in another way than the replicas are. Make "
+                "it from shard_table(table, strategy.mesh)."
+            )
 
 
 def is_local(cell: Cell) -> bool:
     return isinstance(cell.placement, ReplicaLocal)
+
+
+def is_split(cell: Cell) -> bool:
+    """Whether each replica holds only some of its rows."""
+    sharding = cell.placement.sharding
+    return not (sharding is None or is_local(cell) or sharding.is_fully_replicated)
+
+
+def whole_type(cell: Cell) -> ShapedArray:
+    """What a replica's program takes a split Variable for."""
+    return _type_of(cell, frozenset())
 
 
 def as_mesh(mesh: object) -> Mesh:

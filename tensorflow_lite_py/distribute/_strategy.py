@@ -23,7 +23,17 @@ from ..eager.variables._staging import Staged, stage
 from ..eager.variables._variable import is_variable
 from ..sparse._indexed_slices import is_sparse
 from ._reduction import Reduction, check_reduction
-from ._replicas import Mirrored, ReplicaFrame, ReplicaLocal, as_mesh, combine, is_local, split
+from ._replicas import (
+    Mirrored,
+    ReplicaFrame,
+    ReplicaLocal,
+    as_mesh,
+    combine,
+    is_local,
+    is_split,
+    split,
+)
+from ._split_variables import run_with_split_variables
 from ._summed_once import check_summed_once
 
 
@@ -128,7 +138,10 @@ class MirroredStrategy:
     def _execute(self, program: Staged, arrays: Arrays, specs: list[P], frame: Frame) -> PyTree:
         def on_replica(stored: Arrays, shares: Arrays) -> tuple[Arrays, Arrays]:
             own = [x[0] if is_local(v) else x for v, x in zip(program.reads, stored, strict=True)]
-            outputs, new = program.run(own, program.captured, shares)
+            if any(map(is_split, [*program.reads, *program.writes])):
+                outputs, new = run_with_split_variables(program, own, shares, *self.mesh.axis_names)
+            else:
+                outputs, new = program.run(own, program.captured, shares)
             new = [x[None] if is_local(v) else x for v, x in zip(program.writes, new, strict=True)]
             return new, [jnp.asarray(x)[None] for x in outputs]
 
@@ -142,11 +155,11 @@ class MirroredStrategy:
             frame.written.update(zip(program.writes, new, strict=True))
         return program.rebuild(outputs)
 
-    def _spec(self, is_split: bool) -> P:
-        return P(*self.mesh.axis_names) if is_split else P()
+    def _spec(self, by_replica: bool) -> P:
+        return P(*self.mesh.axis_names) if by_replica else P()
 
     def _specs(self, cells: Sequence[Cell]) -> list[P]:
-        return [self._spec(is_local(cell)) for cell in cells]
+        return [self._spec(is_local(cell) or is_split(cell)) for cell in cells]
 
     def _check_divides(self, args: PyTree, kwargs: PyTree) -> None:
         whole = lambda x: is_variable(x) or is_sparse(x)  # noqa: E731

@@ -8,6 +8,7 @@ from ._fusion import fuse
 from ._ids import (
     MAX_HEIGHT,
     check_in_range,
+    in_shard,
     is_padding,
     lookup_ids,
     pad_out_of_range,

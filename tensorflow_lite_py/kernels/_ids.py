@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._arrays import concrete
-from ._sharding import unsplit
+from ._sharding import MeshAxes, unsplit
 
 MAX_HEIGHT = 2**31 - 2
 
@@ -39,6 +39,12 @@ def saturate_ids(ids: jax.Array, height: int) -> jax.Array:
 
 def pad_out_of_range(ids: jax.Array, height: int) -> jax.Array:
     return jnp.where(in_range(ids, height), ids, height)
+
+
+def in_shard(ids: jax.Array, height: int, axes: MeshAxes) -> jax.Array:
+    """Inside `shard_map`: ids into this device's `height` rows. All others become padding."""
+    first = lax.axis_index(axes) * height
+    return jnp.where((ids >= first) & (ids - first < height), ids - first, height)
 
 
 @partial(jax.jit, static_argnames=("height", "padded"))

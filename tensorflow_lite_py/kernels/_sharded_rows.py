@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .._arrays import Arrays
 from ._exchange import Errand, add_across, gather_from_all, group_at_homes, run_at_homes, swap
-from ._ids import in_range
+from ._ids import in_range, in_shard
 from ._launch import Jobs
 from ._lookups import look_up, sum_bags, sum_bags_p
 from ._merge import Term, group_ids, sum_rows, terms_of
@@ -72,7 +72,7 @@ def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arra
 
 def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     def share(x: _Lookup, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        mine = _in_shard(ids, len(x.shard), axes)
+        mine = in_shard(ids, len(x.shard), axes)
         if not x.is_bag:
             return _rows_or_zeros(x.shard, mine)
         return x._replace(ids=ids, weights=weights).read(x.shard, mine)
@@ -140,18 +140,12 @@ def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
     ]
     for x, (owners, terms) in zip(sums, gather_from_all(by_term, axes), strict=True):
         count = x.sums // lax.axis_size(axes)
-        results.append([sum_rows(_in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
+        results.append([sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
     return list(results)
 
 
 def sum_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     return add_across([[sum_rows(*x)] for x in map(Sum.of, jobs, operands)], axes)
-
-
-def _in_shard(ids: jax.Array, height: int, axes: MeshAxes) -> jax.Array:
-    """Ids into this device's `height` rows. All others become padding."""
-    own = ids - lax.axis_index(axes) * height
-    return jnp.where(in_range(own, height) & (ids >= 0), own, height)
 
 
 def _rows_or_zeros(shard: jax.Array, ids: jax.Array) -> jax.Array:

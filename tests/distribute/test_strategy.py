@@ -12,11 +12,13 @@ from jax.sharding import AxisType, Mesh
 
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.distribute import MirroredStrategy, Reduction, all_reduce, shard_table
+from tests.support import assert_close
 
 RANDOM = np.random.default_rng(0)
 START = [RANDOM.normal(size=shape).astype(np.float32) for shape in [(16, 4), (4, 5)]]
 BATCHES = RANDOM.integers(0, 6, (3, 16), np.int32)  # so ids repeat across replicas
 TX = optax.chain(optax.clip_by_global_norm(4.0), optax.adagrad(lambda step: 0.3 / (1 + step)))
+DENSE_ADAMW = optax.adamw(0.1)
 
 
 def strategy_of(count, axis_type=AxisType.Auto):
@@ -102,6 +104,49 @@ def test_a_run_resumes_on_other_device_counts_and_with_a_split_table(tmp_path):
             strategy.run(job.step, ids)
         tfl.save_checkpoint(tmp_path, number, job.state)
     job.check()
+
+
+@pytest.mark.parametrize(("count", "axis_type"), [(2, AxisType.Explicit), (8, AxisType.Auto)])
+def test_a_split_table_trains_beside_mirrored_weights(count, axis_type):
+    strategy = strategy_of(count, axis_type)
+    job = Job(strategy, [shard_table(START[0], strategy.mesh), START[1]])
+    for ids in BATCHES:
+        strategy.run(job.step, ids)
+    job.check()
+    for table in job.variables[0], job.optimizer.variables[0]:
+        assert table.value.addressable_shards[0].data.shape == (16 // count, 4)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        TX,
+        tfl.optimizers.sparse_adagrad(0.1, rowwise=True),
+        tfl.optimizers.lazy(optax.adam(0.1)),
+        DENSE_ADAMW,
+    ],
+)
+def test_a_tall_split_table_is_read_and_trained_as_a_mirrored_one_is(tx):
+    def trained(place):
+        with strategy.scope():
+            table, optimizer = tfl.Variable(place(start)), tfl.Optimizer(tx)
+
+        def step(ids):
+            with tfl.GradientTape() as tape:
+                bags = tfl.embedding_bag(table, ids, jnp.cos(ids), padding_id=7)
+                loss = jnp.sin(bags * table[ids[:, 0]] + table[jnp.array([3, 49_999])].sum(0)).sum()
+            optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+            return loss, tfl.embedding_lookup(table, ids + 1)  # of which one is out of range
+
+        run = tfl.function(lambda ids: strategy.run(step, ids))
+        results = jax.device_get([run(ids), run(ids[::-1]), table.value])
+        return results, run.lower(ids).compile().memory_analysis().temp_size_in_bytes
+
+    strategy, start = strategy_of(4), RANDOM.normal(size=(50_000, 4)).astype(np.float32)
+    ids = np.array([[0, 7], [49_999, 0], [12_500, 12_499], [3, 3]] * 2, np.int32)
+    results, temporaries = trained(lambda x: shard_table(x, strategy.mesh))
+    assert_close(results, trained(jnp.asarray)[0], 1e-5, 1e-5)
+    assert temporaries < start.nbytes / 10 or tx is DENSE_ADAMW
 
 
 def test_a_step_exchanges_rows_and_copies_no_table():
@@ -217,7 +262,8 @@ def test_misuse_is_explained():
     with strategy_of(4).scope():
         foreign = tfl.Variable(1.0)
     for call, error, message in [
-        (lambda: strategy.run(lambda: table[0]), ValueError, "split over devices"),
+        (lambda: strategy.run(lambda: table @ jnp.ones(4)), ValueError, "split over devices"),
+        (lambda: strategy.run(lambda: table + 1), ValueError, "split over devices"),
         (lambda: strategy.run(lambda: foreign + 1), ValueError, "not this strategy's"),
         (lambda: strategy.run(lambda: unscoped.update([[1]], [[1]])), ValueError, "strategy.scope"),
         (lambda: strategy.run(lambda: tfl.Variable(jnp.ones(2))), TypeError, "Pass a function"),
