@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import ratings
 import recommender
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 20  # a process that is silent for this long is taken for dea
 
 
 def train(flags: argparse.Namespace) -> None:
-    mesh = jax.make_mesh((jax.device_count(),), ("devices",), (AxisType.Auto,))
+    mesh = jax.make_mesh((jax.device_count(),), ("devices",))
     say = partial(print, flush=True) if jax.process_index() == 0 else lambda text: None
     likes = ratings.load(flags)
     say(f"{jax.device_count()} device(s) in {jax.process_count()} process(es)")
@@ -41,8 +41,10 @@ def train(flags: argparse.Namespace) -> None:
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def step(params: recommender.Params, state: object, batch: recommender.Batch) -> tuple:
-        examples = jax.lax.with_sharding_constraint(batch[:2], NamedSharding(mesh, P("devices")))
-        return recommender.step(params, state, (*examples, batch[2]))
+        *examples, shared = batch
+        if len(examples[0]) % mesh.size == 0:  # or every device works on all of them
+            examples = jax.sharding.reshard(examples, NamedSharding(mesh, P("devices")))
+        return recommender.step(params, state, (*examples, shared))
 
     for epoch in range(done or 0, flags.epochs):
         for batch in recommender.batches(likes, flags.seed, epoch):
@@ -51,9 +53,12 @@ def train(flags: argparse.Namespace) -> None:
             tfl.save_checkpoint(flags.checkpoints, epoch + 1, (params, state))
         say(f"epoch {epoch + 1}: loss {float(loss):.4f}")
 
-    @partial(jax.jit, out_shardings=NamedSharding(mesh, P()))
+    @jax.jit
     def scores(params: recommender.Params, users: np.ndarray) -> jax.Array:
-        return recommender.scores_for(params, users)[:, : likes.items]  # without the spare rows
+        whole = jax.sharding.reshard(
+            recommender.scores_for(params, users), NamedSharding(mesh, P())
+        )
+        return whole[:, : likes.items]  # without the spare rows
 
     precision = recommender.precision_at_10(likes, lambda users: np.asarray(scores(params, users)))
     say(f"precision@10: {precision:.4f} (most popular: {recommender.most_popular(likes):.4f})")

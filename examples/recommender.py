@@ -43,7 +43,7 @@ def optimizer_for(params: Params) -> optax.GradientTransformation:
 
 
 def rows(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return table[ids].astype(jnp.float32)
+    return tfl.embedding_lookup(table, ids).astype(jnp.float32)
 
 
 def loss(params: Params, batch: Batch) -> jax.Array:

@@ -38,7 +38,7 @@ def register(instructions: str) -> Library:
     target = f"tfl_launch_{instructions}_{source_digest()}"
     jax.devices("cpu")  # until XLA's CPU client exists, a refusal would be put off
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(_open(instructions).tfl_launch), "cpu")
-    return Library(target, f"native C++ ({instructions}), for what runs on one device")
+    return Library(target, f"native C++ ({instructions}), within each device")
 
 
 def _open(instructions: str) -> ctypes.CDLL:

@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ._ids import pad_out_of_range
 from ._primitive import Kernel
+
+_SLOTS_PER_BLOCK = 64
 
 
 class Queues(NamedTuple):
@@ -23,16 +26,21 @@ def queue(homes: jax.Array, devices: int, capacity: int) -> Queues:
 
 def _queue(homes: jax.Array, devices: int, capacity: int) -> list[jax.Array]:
     slots, count = lax.iota(jnp.int32, len(homes)), devices * capacity
-    homes, origins = lax.sort((homes, slots), num_keys=1, is_stable=True)
-    ranks = slots - lax.cummax(jnp.where(homes != jnp.roll(homes, 1), slots, 0))
-    fits = (homes >= 0) & (homes < devices) & (ranks < capacity)
+    homes = pad_out_of_range(homes, devices)
+    ranks = _earlier_with_same_home(homes, devices)
+    fits = (homes < devices) & (ranks < capacity)
     places = jnp.where(fits, homes * capacity + ranks, count)
-    empty = jnp.full(count, len(homes), jnp.int32)
-    unique = jnp.where(fits, places, count + slots)
-    return [
-        empty.at[unique].set(origins, mode="drop", unique_indices=True),
-        jnp.zeros_like(places).at[origins].set(places, unique_indices=True),
-    ]
+    empty, unique = jnp.full(count, len(homes), jnp.int32), jnp.where(fits, places, count + slots)
+    return [empty.at[unique].set(slots, mode="drop", unique_indices=True), places]
+
+
+def _earlier_with_same_home(homes: jax.Array, devices: int) -> jax.Array:
+    """Counts in blocks. A sort would do, but takes seconds to compile for a GPU."""
+    blocks = jnp.pad(homes, (0, -len(homes) % _SLOTS_PER_BLOCK)).reshape(-1, _SLOTS_PER_BLOCK)
+    within = jnp.tril(blocks[:, :, None] == blocks[:, None], -1).sum(2, jnp.int32)
+    where = lax.broadcasted_iota(jnp.int32, blocks.shape, 0), blocks
+    counts = jnp.zeros((len(blocks), devices + 1), jnp.int32).at[where].add(1)
+    return (within + (counts.cumsum(0) - counts)[where]).ravel()[: len(homes)]
 
 
 queue_p = Kernel("queue", _queue)

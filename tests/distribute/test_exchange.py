@@ -11,11 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
-from benchmarks.traffic import collectives
+from benchmarks.traffic import collectives, main_step, row_exchanges
 from tensorflow_lite_py import optimizers
-from tensorflow_lite_py.kernels import _exchange
 from tests.recommender_step import make_step
-from tests.support import assert_close, normal, numpy_dense
+from tests.support import MIB, assert_close, normal, numpy_dense
 
 ROWS, TAGS, BATCH, PADDING = 2**16, 30, 1024, -1
 PARAMS = {
@@ -108,30 +107,20 @@ def test_any_skew_gives_one_devices_weights(route, shape, table_axes, batch_axes
         assert table.sharding.is_equivalent_to(params[name].sharding, table.ndim)
 
 
-def test_only_skew_takes_more_rounds(monkeypatch):
-    def counted(tree, axes, swap=_exchange.swap):
-        if any(x.dtype == jnp.float32 for x in jax.tree.leaves(tree)):
-            jax.debug.callback(lambda _: swaps.append(1), jax.tree.leaves(tree)[0])
-        return swap(tree, axes)
+def test_only_skew_takes_more_rounds():
+    batches = [BATCHES[name] % ROWS for name in ("uniform", "Zipf", "one row", "one shard")]
+    batches.append(tfl.distribute.interleave_ids(batches[-1], ROWS))
+    *even, skewed, interleaved = row_exchanges(ROWS, mesh_of(4), batches)
+    assert even == [2, 2, 2] and skewed > 2 and interleaved == 2  # to read, and to update
 
-    def exchanges_of_rows(name):
-        swaps.clear()
-        jax.block_until_ready(
-            step(params, OURS.init(params), put(BATCHES[name], mesh, None, "rows"))
-        )
-        jax.effects_barrier()
-        return len(swaps) // mesh.size
 
-    def two_tables(params, batch):
-        user, pair = map(tfl.embedding_lookup, params, (batch[0], batch[1:]))
-        return jnp.sin(user * pair).sum()
+def test_a_devices_bytes_follow_its_own_batch():
+    def sizes(devices):
+        compiled = main_step(2**30, mesh_of(devices)).compile()
+        return np.array([sum(collectives(compiled)), compiled.memory_analysis().temp_size_in_bytes])
 
-    monkeypatch.setattr(_exchange, "swap", counted)
-    mesh, swaps = mesh_of(4), []
-    params = [tfl.distribute.shard_table(PARAMS[name], mesh) for name in ("users", "items")]
-    step = jax.jit(make_step(tfl.value_and_grad, OURS, two_tables))
-    assert list(map(exchanges_of_rows, ["uniform", "Zipf", "one row"])) == [2, 2, 2]
-    assert exchanges_of_rows("one shard") > 2
+    few, many = sizes(4), sizes(8)
+    assert (many < 1.2 * few).all() and (many < 32 * MIB).all()
 
 
 def test_values_and_indices_are_whole_and_in_the_order_of_one_device():

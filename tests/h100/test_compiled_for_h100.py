@@ -9,6 +9,7 @@ import pytest
 from jax.experimental import topologies
 
 import tensorflow_lite_py as tfl
+from benchmarks.traffic import main_step
 from tests.recommender_step import make_step, pairwise_loss
 from tests.support import MIB, struct
 
@@ -32,11 +33,15 @@ ADAGRAD = tfl.optimizers.sparse_adagrad(0.1)
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
 
 
+def cards(count):
+    jax.devices()  # loads the plugin
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=shape).devices
+
+
 @pytest.fixture(scope="module")
 def compile_for_h100():
-    jax.devices()  # loads the plugin
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    card = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    card = jax.sharding.SingleDeviceSharding(*cards(1))
 
     def compile_(function, *arguments, donate=(0, 1)):
         placed = jax.tree.map(
@@ -88,6 +93,13 @@ def test_a_step_copies_no_table_and_no_two_threads_write_one_row(compile_for_h10
     step = tfl.row_sparse(step) if name == "row_sparse" else step
     program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), BATCH)
     assert_in_place(program, mib=96 if name == "bags" else 32)
+
+
+def test_the_main_step_on_eight_cards_copies_no_shard():
+    mesh = jax.sharding.Mesh(cards(8), ("i",), (jax.sharding.AxisType.Explicit,))
+    program = main_step(8 * HEIGHT, mesh, batch=8).compile()  # long sorts compile slowly
+    assert_in_place(program, mib=1)
+    assert "all-to-all" in program.as_text()
 
 
 def test_a_copy_would_be_noticed(compile_for_h100):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from tensorflow_lite_py import kernels
-from tensorflow_lite_py.kernels import Term, _merge, _rows, _slotwise, _xla
+from tensorflow_lite_py.kernels import Term, _merge, _queue, _rows, _slotwise, _xla
 
 DTYPES = "float32", "bfloat16", "float16"
 INT32 = np.iinfo(np.int32)
@@ -98,6 +98,14 @@ def test_grouping(every_form, case):
             check(every_form, _merge.group_ids_p, case.ids(case.slots), height=height)
     else:
         assert kernels.group_ids(case.ids(0), case.height).ids.shape == (0,)
+
+
+@cases
+def test_queues(every_form, case):
+    if case.slots:
+        homes, devices = case.ids(case.slots), min(case.height, 64)
+        for capacity in 1, case.slots + 1:
+            check(every_form, _queue.queue_p, homes, devices=devices, capacity=capacity)
 
 
 def sum_arguments(case):
