@@ -152,12 +152,16 @@ def _distinct(support: Sequence[Slots], height: int) -> Selection:
         return Selection(Slots(jnp.zeros(0, jnp.int32), merged=True), {})
     spread = kernels.Spread.joined([slots.spread for slots in support])
     ids = [
-        x.spread.gathered(x.ids, x.ids, height)[0] if x.spread and not spread else x.ids
+        kernels.gather_spread(x.ids, x.ids, height, x.spread)[0]
+        if x.spread and not spread
+        else x.ids
         for x in support
     ]
-    groups = kernels.group_spread(kernels.join_slots(ids), height, spread)
+    groups = kernels.group_spread(joined := kernels.join_slots(ids), height, spread)
     owners = zip(support, kernels.part_slots(groups.owners, list(map(len, ids))), strict=True)
-    return Selection(Slots(groups.ids, True, spread and spread.merged()), dict(owners), spread)
+    return Selection(
+        Slots(groups.ids, True, spread and spread.merged(joined)), dict(owners), spread
+    )
 
 
 def _sum_parts(value: Rows, selection: Selection) -> jax.Array:

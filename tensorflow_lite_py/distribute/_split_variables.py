@@ -6,6 +6,7 @@ shards instead, and an op that would need all of it in one place is refused.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -46,39 +47,61 @@ def run_with_split_variables(
     def run() -> tuple[Arrays, Arrays]:
         own = [Shard(x, cell.label) if is_split(cell) else x for cell, x in cells]
         inputs = [*own, *traced.inputs[len(own) :]]
-        outputs, new = traced.rebuild(_run_on_shards(traced.jaxpr, inputs, axis))
+        inlined: list[str] = []
+        outputs, new = traced.rebuild(_run_on_shards(traced.jaxpr, inputs, axis, inlined))
         pairs = zip(program.writes, new, strict=True)
         new = [_own_rows(x, axis) if is_split(cell) else x for cell, x in pairs]
         for x in (x for x in (*outputs, *new) if isinstance(x, Shard)):
             _refuse(x, "a result or another Variable")
-        return outputs, new
+        return _without_derivative(
+            inlined[0], outputs, stored, shares, program.captured
+        ) if inlined else outputs, new
 
     return run()
 
 
-def _run_on_shards(jaxpr: ClosedJaxpr, inputs: Sequence[Value], axis: str) -> list[Value]:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(label: str, outputs: Arrays, *inputs: Arrays) -> Arrays:
+    return outputs
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(label: str, *_: object) -> NoReturn:
+    raise ValueError(
+        f"strategy.run cannot be differentiated where {label}, which is split over devices, goes "
+        "through a custom_jvp or custom_vjp function. Take the gradient inside run instead."
+    )
+
+
+def _run_on_shards(
+    jaxpr: ClosedJaxpr, inputs: Sequence[Value], axis: str, inlined: list[str]
+) -> list[Value]:
+    """A function that has to be inlined loses its own derivative. `inlined` gains its table."""
+
     def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
         op, params = eqn.primitive, eqn.params
         if (table := next((x for x in operands if isinstance(x, Shard)), None)) is None:
             return bind(eqn, operands)
         if op is kernels.launch_p:
             jobs = kernels.with_operands(params["jobs"], operands)
-            return [x for job, own in jobs for x in _run_on_shards(job, own, axis)]
+            return [x for job, own in jobs for x in _run_on_shards(job, own, axis, inlined)]
         if op in (primitives.jit_p, *CALLS, *CUSTOM_CALLS):
-            return _run_on_shards(params.get("jaxpr") or params["call_jaxpr"], operands, axis)
-        if op in (*RELABELS, lax.stop_gradient_p) and len(operands) == 1:
-            return [
-                Shard(lax.stop_gradient(table.rows), table.label)
-                if op is lax.stop_gradient_p
-                else table
-            ]
+            inlined.extend([table.label] if op in CUSTOM_CALLS else [])
+            body = params.get("jaxpr") or params["call_jaxpr"]
+            return _run_on_shards(body, operands, axis, inlined)
+        if op is lax.stop_gradient_p:
+            return [Shard(lax.stop_gradient(table.rows), table.label)]
+        if op in RELABELS and len(operands) == 1:
+            return [table]
         if op in ELEMENTWISE:
             height = out_aval(eqn).shape[0]
             own = [x if _is_shared(x, height) else _own_rows(x, axis) for x in operands]
             if any(
                 jax.typeof(x).manual_axis_type.varying for x in operands if not isinstance(x, Shard)
             ):
-                _refuse(table, "a value that differs between replicas")
+                _refuse(
+                    table, "a value that differs between replicas, such as a penalty's gradient"
+                )
             return [Shard(bind(eqn, vary_alike(*own))[0], table.label)]
         if op is lax.reduce_sum_p:
             sums = lax.reduce_sum(table.rows, params["axes"])

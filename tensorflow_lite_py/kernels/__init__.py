@@ -44,7 +44,7 @@ from ._sharding import (
     unsplit,
 )
 from ._spread import Spread, join_slots, part_slots
-from ._spread_merge import group_spread, sum_spread, sum_spread_p
+from ._spread_merge import gather_spread, group_spread, sum_spread, sum_spread_p
 from ._squares import Axes, add_up, sum_squares, sum_squares_p
 from ._touched import mark_untouched, on_touched_p
 from ._xla import ordered_after

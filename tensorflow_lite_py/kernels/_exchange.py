@@ -158,7 +158,10 @@ def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxe
 
 
 def _marked_all_home(ids: jax.Array, height: int) -> jax.Array:
-    """Tells every later kernel, with no collective, that no device needs a round."""
+    """Tells every later kernel, with no collective, that no device needs a round.
+
+    All devices must agree. So no other ids that reach `run_at_homes` may be above the height.
+    """
     return jnp.where(lax.iota(jnp.int32, len(ids)) == len(ids) - 1, height + 1, ids)
 
 

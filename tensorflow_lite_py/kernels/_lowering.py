@@ -120,7 +120,7 @@ def _sharded_form(
         return None
     jobs = params["jobs"] if kernel is launch_p else [trace_form(kernel.bind, avals, params)]
     plans = [
-        _sharded.plan(job) if _suits_library(job, own, if_unknown=True) else None
+        plan if (plan := _sharded.plan(job)) and _suits_library(job, own, if_unknown=True) else None
         for job, own in with_operands(jobs, operands)
     ]
     return (lambda *arrays, **_: _sharded.run(jobs, plans, arrays)) if any(plans) else None

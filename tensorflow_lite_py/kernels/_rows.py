@@ -4,6 +4,7 @@ The plain forms steer padding to the last row, harmlessly, instead of dropping i
 they run under `vmap` and derivatives, where `checkify` would report that.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike
 from .._arrays import summing_dtype
 from ._ids import in_range, per_row
 from ._primitive import Kernel
-from ._sharding import lookup_sharding, sharding_of
+from ._sharding import lookup_sharding, sharding_of, unsplit
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -27,12 +28,13 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Adds `rows` at distinct `ids`. Into a 16-bit table, wider rows are rounded once."""
     rows = rows if is_narrow(table.dtype) else rows.astype(table.dtype)
-    return add_rows_p(table, ids, rows)[0] if len(ids) else table
+    return add_rows_p(table, *_beside(table, ids, rows))[0] if len(ids) else table
 
 
 def set_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites the rows at distinct `ids`."""
-    return set_rows_p(table, ids, rows.astype(table.dtype))[0] if len(ids) else table
+    rows = rows.astype(table.dtype)
+    return set_rows_p(table, *_beside(table, ids, rows))[0] if len(ids) else table
 
 
 def zero_padding(ids: jax.Array, rows: jax.Array, height: int) -> jax.Array:
@@ -56,6 +58,11 @@ def masked(ids: jax.Array, rows: jax.Array, height: int, fill: ArrayLike = 0) ->
 def picked(table: jax.Array, ids: jax.Array, fill: ArrayLike) -> jax.Array:
     """`table[ids]`, and `fill` for padding."""
     return masked(ids, gather(table, ids), len(table), fill)
+
+
+def _beside(table: jax.Array, *slots: jax.Array) -> Iterable[jax.Array]:
+    """Every device that holds a whole table has to make every write."""
+    return slots if sharding_of(table) else map(unsplit, slots)
 
 
 def _at(table: jax.Array, ids: jax.Array) -> Any:

@@ -18,7 +18,7 @@ from ._exchange import Errand, add_across, gather_from_all, group_at_homes, run_
 from ._ids import in_range, in_shard
 from ._launch import Jobs
 from ._lookups import look_up, sum_bags, sum_bags_p
-from ._merge import Term, group_ids, sum_rows, terms_of
+from ._merge import Groups, Term, group_ids, sum_rows, terms_of
 from ._rows import take_rows, zero_padding
 from ._sharding import MeshAxes
 from ._spread_merge import capacity
@@ -91,7 +91,7 @@ def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays
 
 def group_split(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     heights = [job.eqns[-1].params["height"] for job in jobs]
-    return list(map(list, group_at_homes([ids for (ids,) in operands], heights, axes)))
+    return list(map(_wanted, jobs, group_at_homes([ids for (ids,) in operands], heights, axes)))
 
 
 def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
@@ -101,10 +101,17 @@ def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
         jnp.zeros(height, jnp.int32).at[ids].set(1, mode="drop")
         for height, (ids,) in zip(heights, operands, strict=True)
     ]
-    return [
-        [jnp.where(total > 0, lax.iota(jnp.int32, len(total)), len(total)), ids]
+    groups = [
+        Groups(jnp.where(total > 0, lax.iota(jnp.int32, len(total)), len(total)), ids)
         for total, (ids,) in zip(add_across(marks, axes), operands, strict=True)
     ]
+    return list(map(_wanted, jobs, groups))
+
+
+def _wanted(job: ClosedJaxpr, groups: Groups) -> Arrays:
+    """A job loses any result that is not used."""
+    made = dict(zip(job.eqns[-1].outvars, groups, strict=True))
+    return [made[var] for var in job.jaxpr.outvars]
 
 
 class Sum(NamedTuple):
@@ -133,7 +140,8 @@ def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
 
 
 def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
-    sums, results = list(map(Sum.of, jobs, operands)), []
+    sums = list(map(Sum.of, jobs, operands))
+    results: list[Arrays] = []
     by_term = [
         (lax.split(x.owners, [len(term.rows) * term.repeats for term in x.terms]), x.terms)
         for x in sums
@@ -141,7 +149,7 @@ def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
     for x, (owners, terms) in zip(sums, gather_from_all(by_term, axes), strict=True):
         count = x.sums // lax.axis_size(axes)
         results.append([sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
-    return list(results)
+    return results
 
 
 def sum_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:

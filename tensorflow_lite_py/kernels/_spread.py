@@ -1,15 +1,14 @@
 """Slots that are split over the explicit axes of a mesh, so that each device holds only its own.
 
 Such a vector lists the first device's slots, then the second's, and so on. That is seldom the order
-in which they were looked up, which is the one that users see: `gathered` restores it.
+in which they were looked up, which is the one that users see: `gather_spread` restores it.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -20,7 +19,6 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from .._arrays import is_compiling
-from ._rows import picked
 from ._sharding import MeshAxes, axes_of, device_count, row_axes, unsplit
 
 _ROWS_PER_SLOT = 4  # up to this, summing a whole table over devices beats gathering its slots
@@ -34,13 +32,20 @@ class Run(NamedTuple):
     outer: int  # the size of the ids' axes that come before the one that is split
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Spread:
-    mesh: AbstractMesh
-    axes: MeshAxes
-    has_homes: bool  # the table's rows are split over the same axes, and not whole on each device
-    slots: int  # how many there are once gathered
-    runs: tuple[Run, ...] = ()  # none once they are merged
+    mesh: AbstractMesh = field(metadata={"static": True})
+    axes: MeshAxes = field(metadata={"static": True})
+    # Whether the table's rows are split over the same axes, and not whole on each device.
+    has_homes: bool = field(metadata={"static": True})
+    runs: tuple[Run, ...] = field(metadata={"static": True})
+    merged_from: jax.Array | None = None  # once they are merged, the ids as they were before
+
+    @property
+    def slots(self) -> int:
+        """How many there are once gathered."""
+        return sum(run.slots for run in self.runs)
 
     @classmethod
     def of(cls, table: ShapedArray, ids: ShapedArray, repeats: int = 1) -> Spread | None:
@@ -57,7 +62,7 @@ class Spread:
         devices = device_count(mesh, axes)
         outer = math.prod(ids.shape[: _split_axis(ids, devices) or 0])
         run = Run(slots, -(-ids.size // devices) * repeats, outer)
-        return cls(mesh, axes, bool(homes), slots, (run,))
+        return cls(mesh, axes, bool(homes), (run,))
 
     @staticmethod
     def joined(spreads: Sequence[Spread | None]) -> Spread | None:
@@ -65,43 +70,33 @@ class Spread:
         first, *others = spreads
         if first is None or not others:
             return first
-        alike = [x for x in spreads if x and x.runs and x._place == first._place]
+        alike = [x for x in spreads if x and x.merged_from is None and x._place == first._place]
         if len(alike) < len(spreads):
             return None
-        runs = tuple(run for x in alike for run in x.runs)
-        return replace(first, slots=sum(x.slots for x in alike), runs=runs)
+        return replace(first, runs=tuple(run for x in alike for run in x.runs))
 
     @property
     def _place(self) -> tuple[object, ...]:
         return self.mesh, self.axes, self.has_homes
 
-    def merged(self) -> Spread:
-        return replace(self, axes=self.axes if self.has_homes else (), runs=())
+    def merged(self, ids: jax.Array) -> Spread:
+        return replace(self, merged_from=ids)
 
     def split(self, x: jax.Array, ids: ShapedArray, fill: int = 0) -> jax.Array:
         """`[*ids.shape, ...]` as a split vector of slots."""
         return split_slots(x, ids, self.mesh, self.axes, fill)
 
-    def gathered(self, ids: jax.Array, rows: jax.Array, height: int) -> tuple[jax.Array, jax.Array]:
-        """The same slots, whole on every device."""
-        ids, rows = unsplit(ids), unsplit(rows)
-        if self.runs:
-            return self._in_order(ids), self._in_order(rows)
-        (kept,) = jnp.nonzero(ids < height, size=self.slots, fill_value=len(ids))
-        return picked(ids, kept, height), picked(rows, kept, 0)
-
-    def _in_order(self, x: jax.Array) -> jax.Array:
+    def in_order(self, x: jax.Array) -> jax.Array:
+        """Slots that are not merged, whole on every device, as they were looked up."""
         devices, row = device_count(self.mesh, self.axes), x.shape[1:]
-        ends = list(itertools.accumulate(run.own for run in self.runs))
-        by_run = jnp.split(x.reshape(devices, ends[-1], *row), ends[:-1], 1)
-        return jnp.concatenate(
-            [
-                lax.collapse(own.reshape(devices, outer, n // outer, *row).swapaxes(0, 1), 0, 3)[
-                    :slots
-                ]
-                for own, (slots, n, outer) in zip(by_run, self.runs, strict=True)
-            ]
-        )
+        by_device = unsplit(x).reshape(devices, len(x) // devices, *row)
+        by_run = lax.split(by_device, [run.own for run in self.runs], 1)
+
+        def restored(x: jax.Array, run: Run) -> jax.Array:
+            x = x.reshape(devices, run.outer, run.own // run.outer, *row).swapaxes(0, 1)
+            return lax.collapse(x, 0, 3)[: run.slots]
+
+        return jnp.concatenate(list(map(restored, by_run, self.runs)))
 
 
 def split_slots(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from ._merge import Groups, Layout, Term, group_ids, layout_of, slot_values, sum_rows
 from ._primitive import Kernel
+from ._rows import picked
 from ._sharding import device_count, replicated, row_axes, split_like, unsplit
 from ._spread import Spread
 
@@ -29,7 +30,7 @@ def capacity(slots: int, devices: int) -> int:
 
 
 def group_spread(ids: jax.Array, height: int, spread: Spread | None) -> Groups:
-    """`group_ids`. The result's ids are spread as `spread.merged()` says."""
+    """`group_ids`. The result's ids are spread as `spread.merged(ids)` says."""
     if spread is None:
         return group_ids(ids, height)
     return Groups(*group_spread_p(ids, height=height, has_homes=spread.has_homes))
@@ -43,6 +44,17 @@ def sum_spread(
         return sum_rows(owners, jax.tree.map(replicated, terms), count)
     params = {"layout": layout_of(terms), "count": count, "has_homes": spread.has_homes}
     return sum_spread_p(owners, *jax.tree.leaves(terms), **params)[0]
+
+
+def gather_spread(
+    ids: jax.Array, rows: jax.Array, height: int, spread: Spread
+) -> tuple[jax.Array, jax.Array]:
+    """The slots that one device would have, in the same order, whole on every device."""
+    if spread.merged_from is None:
+        return spread.in_order(ids), spread.in_order(rows)
+    wanted = group_ids(spread.in_order(spread.merged_from), height).ids
+    owners = group_ids(jnp.concatenate([unsplit(ids), wanted]), height).owners
+    return wanted, picked(unsplit(rows), owners[len(ids) :], 0)
 
 
 def _group(ids: jax.Array, height: int, has_homes: bool) -> list[jax.Array]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import jax
 
 from .._arrays import widen
-from ..kernels import Spread, Term, group_spread, joined_values, sum_spread
+from ..kernels import Spread, Term, gather_spread, group_spread, joined_values, sum_spread
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +23,7 @@ class Summands:
     terms: tuple[Term, ...]
     shape: tuple[int, ...] = field(metadata={"static": True})
     merged: bool = field(default=False, metadata={"static": True})  # no row is named twice
-    spread: Spread | None = field(default=None, metadata={"static": True})  # if they are split
+    spread: Spread | None = None  # if they are split
 
     @property
     def values(self) -> jax.Array:
@@ -38,11 +38,13 @@ class Summands:
             return self.with_values(widen(self.values))
         ids, owners = group_spread(self.ids, self.shape[0], self.spread)
         sums = sum_spread(owners, self.terms, len(ids), self.spread)
-        return Summands(ids, (Term(sums),), self.shape, True, self.spread and self.spread.merged())
+        return Summands(
+            ids, (Term(sums),), self.shape, True, self.spread and self.spread.merged(self.ids)
+        )
 
     def gathered(self) -> Summands:
         """The same array, with every slot on every device."""
         if self.spread is None:
             return self
-        ids, values = self.spread.gathered(self.ids, self.values, self.shape[0])
+        ids, values = gather_spread(self.ids, self.values, self.shape[0], self.spread)
         return Summands(ids, (Term(values),), self.shape, self.merged)

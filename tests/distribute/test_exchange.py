@@ -14,7 +14,7 @@ import tensorflow_lite_py as tfl
 from benchmarks.traffic import collectives, main_step, row_exchanges
 from tensorflow_lite_py import optimizers
 from tests.recommender_step import make_step
-from tests.support import MIB, assert_close, normal, numpy_dense
+from tests.support import MIB, assert_close, normal
 
 ROWS, TAGS, BATCH, PADDING = 2**16, 30, 1024, -1
 PARAMS = {
@@ -128,20 +128,57 @@ def test_values_and_indices_are_whole_and_in_the_order_of_one_device():
         gradients = tfl.grad(loss)(params, batch)
         items = gradients["items"]
         updates = OURS.update(gradients, OURS.init(params))[0]
-        assert all(x.values.shape == gradients[k].values.shape for k, x in updates.items())
         by_hand = jnp.zeros((ROWS, 4)).at[items.indices].add(items.values)
-        return gradients, items.coalesce(), items.values[5], by_hand, updates
-
-    def dense(x):
-        return numpy_dense(x.values, x.indices, x.dense_shape)
+        clipped = tfl.clip_by_global_norm(gradients, 1.0)
+        return gradients, items.coalesce(), items.values[5], by_hand, updates, clipped
 
     def leaves(*arguments):
-        *rest, updates = jax.jit(read)(*arguments)
-        return jax.tree.leaves(rest), {name: dense(x) for name, x in updates.items()}
+        return jax.tree.leaves(jax.jit(read)(*arguments))
 
     mesh, ids = mesh_of(4), BATCHES["Zipf"]
     split = leaves(placed(PARAMS, mesh, "rows"), put(ids, mesh, None, "rows"))
     assert_close(split, leaves(PARAMS, ids), 1e-5, 1e-5)
+
+
+def small_loss(table, ids):
+    return jnp.sin(tfl.embedding_lookup(table, ids)).sum()
+
+
+def lazily(update, gradient, table):
+    return optimizers.lazy(optax.stateless(update)).update(gradient, optax.EmptyState(), table)[0]
+
+
+USES = {
+    "whole results": lambda g, table, ids: (g.to_dense(), jnp.ones(g.shape) + g),
+    "only its norm": lambda g, table, ids: tfl.global_norm(g),
+    "a second gradient": lambda g, table, ids: tfl.grad(
+        lambda x: small_loss(x - tfl.grad(small_loss)(x, ids), ids)
+    )(table),
+    "vmap": lambda g, table, ids: jax.vmap(lambda c: table + tfl.clip_by_norm(g * c, 1.0))(
+        jnp.array([0.01, 1e30])
+    ),
+    "vdot": lambda g, table, ids: lazily(lambda x, _: x / jnp.vdot(x, x), g, table),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_split_gradient_serves_as_any_other(use):
+    @jax.jit
+    def run(table, ids):
+        return USES[use](tfl.grad(small_loss)(table, ids), table, ids)
+
+    mesh, table, ids = mesh_of(2), normal(0, 1024, 2), np.array([1023, 3, 3, 600])
+    assert_close(run(put(table, mesh, "rows"), put(ids, mesh, "rows")), run(table, ids))
+
+
+def test_a_lookup_exports_for_any_batch():
+    mesh, table, ids = mesh_of(2), normal(0, 1024, 2), np.array([1023, 3, 3, 600], np.int32)
+    arguments = put(table, mesh, "rows"), put(ids, mesh, "rows")
+    any_ids = jax.ShapeDtypeStruct(
+        jax.export.symbolic_shape("2*b"), jnp.int32, sharding=arguments[1].sharding
+    )
+    exported = jax.export.export(jax.jit(tfl.embedding_lookup))(arguments[0], any_ids)
+    assert_close(exported.call(*arguments), np.asarray(table)[ids])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int32])

@@ -149,6 +149,22 @@ def test_a_tall_split_table_is_read_and_trained_as_a_mirrored_one_is(tx):
     assert temporaries < start.nbytes / 10 or tx is DENSE_ADAMW
 
 
+def test_a_gradient_through_run_never_loses_a_split_tables_own_rule():
+    def gradient(function):
+        with tfl.GradientTape() as tape:
+            read = strategy.run(lambda i: tfl.embedding_lookup(function(table.value), i), ids)
+            total = read.sum()
+        return tape.gradient(total, table)
+
+    straight_through = jax.custom_jvp(lambda x: jnp.round(x))
+    straight_through.defjvps(lambda tangent, *_: tangent)
+    strategy, ids = strategy_of(2), np.array([0, 3])
+    table = tfl.Variable(shard_table(np.ones(4, np.float32), strategy.mesh))
+    assert_close(gradient(lambda x: 2 * x), np.array([2, 0, 0, 2]))
+    with pytest.raises(ValueError, match="Take the gradient inside run"):
+        gradient(straight_through)
+
+
 def test_a_step_exchanges_rows_and_copies_no_table():
     strategy = strategy_of(4)
     job = Job(strategy, [np.ones((50_000, 4), np.float32), START[1]])

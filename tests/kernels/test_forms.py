@@ -154,7 +154,8 @@ def fused_and_plain(is_native, function, *arrays):
 @cases
 def test_a_whole_update(every_form, case):
     def update(table, state, ids, gradient, rate, by_column):
-        ids, sums = kernels.merge(ids, [Term(gradient)], case.height)
+        ids, owners = kernels.group_ids(ids, case.height)
+        sums = kernels.sum_rows(owners, [Term(gradient)], len(ids))
         norms = kernels.take_rows(state, ids) + abs(sums).sum(tuple(range(1, sums.ndim)))
         steps = jnp.where(kernels.per_row(norms > 1, sums), sums * rate, by_column)
         return (

@@ -86,7 +86,8 @@ def test_an_op_that_the_library_lacks_is_left_to_xla():
 
 @kernels.fuse
 def two_updates(first, second, rows, rate):
-    ids, sums = kernels.merge(IDS, [kernels.Term(rows)], len(first))
+    ids, owners = kernels.group_ids(IDS, len(first))
+    sums = kernels.sum_rows(owners, [kernels.Term(rows)], len(ids))
     steps = sums * kernels.take_rows(first, ids)
     return kernels.add_rows(first, ids, sums), kernels.add_rows(second, ids, steps * rate)
 

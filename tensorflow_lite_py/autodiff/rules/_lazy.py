@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.tree_util import KeyPath
 
 from ..._jaxprs import bind, has_label, in_aval, out_aval
-from ...kernels import on_touched_p, per_row, zero_padding
+from ...kernels import on_touched_p, per_row, sharding_of, zero_padding
 from .._forms import (
     Background,
     Deferred,
@@ -157,8 +157,14 @@ class LazyRules:
         if slots is None or slots is not other or not isinstance(tables[0], Rows | Deferred):
             return None
         height = tables[0].aval.shape[0]
-        rows = (_rows_at(interpreter, x, slots, height) for x in tables)
-        return bind(eqn, [zero_padding(slots.ids, x, height).ravel() for x in rows])
+        left, right = (
+            zero_padding(slots.ids, _rows_at(interpreter, x, slots, height), height).ravel()
+            for x in tables
+        )
+        if sharding_of(left):
+            dtype = out_aval(eqn).dtype
+            return [(left.astype(dtype) * right.astype(dtype)).sum(dtype=dtype)]
+        return bind(eqn, [left, right])
 
 
 def _rows_at(interpreter: Interpreter, value: Value, slots: Slots, height: int) -> jax.Array:

@@ -25,7 +25,8 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
     if not (old_mesh.empty or mesh.empty) and mesh != old_mesh:  # the axes change their types
         if not isinstance(x, Rows):
             return None
-        moved = (part.summands(aval.shape).gathered() for part in x.parts)
+        with jax.sharding.use_abstract_mesh(old_mesh):
+            moved = [part.summands(aval.shape).gathered() for part in x.parts]
         parts = (Part.of(Slots(on_mesh(y.ids, mesh)), on_mesh(y.values, mesh)) for y in moved)
         return [Rows(aval, tuple(parts))]
 
