@@ -1,5 +1,6 @@
 """With explicit axes, rows go only to the devices that need them, and skew changes no result."""
 
+import pickle
 from functools import cache, partial
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from benchmarks.traffic import collectives, main_step, row_exchanges
 from tensorflow_lite_py import optimizers
+from tests.distribute.two_processes import run_in_two_processes
 from tests.recommender_step import make_step
 from tests.support import MIB, assert_close, normal
 
@@ -92,8 +94,8 @@ def on_one_device(route):
 @pytest.mark.parametrize(
     ("route", "shape", "table_axes", "batch_axes"),
     [
-        *((route, (4,), "rows", "rows") for route in ("rowwise", "sparse", "lazy", "lazy=True")),
-        *(("grad", (count,), "rows", "rows") for count in (1, 2, 8)),
+        *((route, (4,), "rows", "rows") for route in ("rowwise", "sparse", "lazy")),
+        *(("grad", (count,), "rows", "rows") for count in (1, 8)),
         ("row_sparse", (2, 4), ("data", "rows"), "data"),
         ("grad", (2, 2), "rows", "data"),
     ],
@@ -105,6 +107,28 @@ def test_any_skew_gives_one_devices_weights(route, shape, table_axes, batch_axes
     assert_close(results, on_one_device(route), 1e-5, 1e-5)
     for name, table in results["uniform"][0].items():
         assert table.sharding.is_equivalent_to(params[name].sharding, table.ndim)
+
+
+IN_PROCESSES = """
+import pickle
+from jax.experimental.multihost_utils import process_allgather
+from tests.distribute.test_exchange import *
+
+mesh = mesh_of(2)
+params = placed(jax.device_get(PARAMS), mesh, "rows")
+for route in {routes}:
+    results = trained(route, params, lambda ids: put(ids, mesh, None, "rows"))
+    with open(f"{{route}}.{{rank}}", "wb") as file:
+        pickle.dump(process_allgather(results, tiled=True), file)
+"""
+
+
+def test_two_processes_give_one_devices_weights(tmp_path):
+    routes = ["grad", "lazy=True"]
+    run_in_two_processes(IN_PROCESSES.format(routes=routes), tmp_path, devices_each=1)
+    for route in routes:
+        results = pickle.loads((tmp_path / f"{route}.1").read_bytes())
+        assert_close(results, on_one_device(route), 1e-5, 1e-5)
 
 
 def test_only_skew_takes_more_rounds():

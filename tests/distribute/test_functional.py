@@ -51,7 +51,7 @@ def loss(params, batch):
 @pytest.mark.parametrize(
     ("route", "count", "kind"),
     [("grad", count, AxisType.Auto) for count in (1, 2, 4, 8)]
-    + [(route, 4, AxisType.Explicit) for route in ROUTES]
+    + [("lazy", 4, AxisType.Explicit), ("rowwise", 4, AxisType.Auto)]
     + [(route, 8, AxisType.Auto) for route in ("lazy", "row_sparse")],
 )
 def test_sharded_tables_train_like_whole_ones(route, count, kind):

@@ -1,11 +1,5 @@
 """Each kind of Variable: how it is stored, written inside `run`, read outside, and saved."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +15,7 @@ from tensorflow_lite_py.distribute import (
     ReplicaLocalVariableGetter,
     shard_table,
 )
+from tests.distribute.two_processes import run_in_two_processes
 
 SHARES = np.array([1.0, 2.0, 4.0, 9.0], np.float32)
 REDUCED = [(Reduction.SUM, 16), (Reduction.MEAN, 4), (Reduction.FIRST, 1)]
@@ -167,16 +162,7 @@ def test_reduction_getters_can_be_subclassed_and_stacked():
 
 
 PROCESS = """
-import sys, jax, jax.numpy as jnp, numpy as np, optax
-
-address, rank = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_cpu_collectives_implementation", "gloo")
-jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
-import tensorflow_lite_py as tfl
+import jax.numpy as jnp, numpy as np, optax, tensorflow_lite_py as tfl
 
 strategy, optimizer = tfl.distribute.MirroredStrategy(), tfl.Optimizer(optax.sgd(1.0))
 with strategy.scope():
@@ -205,21 +191,7 @@ tfl.save_checkpoint("saved", 2, state)
 
 
 def test_two_processes_train_save_and_restore(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    environment = os.environ | {"PYTHONPATH": str(Path(tfl.__file__).parent.parent)}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", PROCESS, address, rank], cwd=tmp_path, env=environment
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=200) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_in_two_processes(PROCESS, tmp_path, devices_each=2)
     strategy = strategy_of(8)
     with strategy.replica_local_scope(Reduction.SUM):
         seen = tfl.Variable(0)
