@@ -85,6 +85,8 @@ OPS = {
     "all_reduce": replicas_sum,
     "GroupedPrecision": measured(metrics.GroupedPrecision()),
     "GroupedRecall": measured(metrics.GroupedRecall()),
+    "NDCG": measured(metrics.NDCG()),
+    "AUC": lambda t, r, i: metrics.AUC()(r[:, 0], i),
     "PrecisionAtK": lambda t, r, i: metrics.PrecisionAtK(3)(r, i, exclude=i),
     "RecallAtK": lambda t, r, i: metrics.RecallAtK(3)(r, i),
     "the main step": trained(tfl.value_and_grad, CLIPPED),

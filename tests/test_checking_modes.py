@@ -79,6 +79,11 @@ def metrics(dtype):
         tfl.metrics.GroupedPrecision()(IDS, np.tile(IDS, 12), weights),
         tfl.metrics.GroupedRecall(label_id=1)(np.tile(IDS, 12), np.tile(IDS, 12)),
         tfl.metrics.PrecisionAtK(2)(scores, IDS, exclude=[0, 1]),
+        tfl.metrics.NDCG()(np.tile(IDS, 12), IDS, weights),
+        tfl.metrics.MRR()(IDS, IDS),
+        tfl.metrics.MeanAveragePrecision()(IDS, IDS),
+        tfl.metrics.AUC()(jax.nn.sigmoid(scores), IDS > 0, weights[:, None]),
+        tfl.metrics.Mean()(scores),
     ]
 
 

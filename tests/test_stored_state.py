@@ -1,5 +1,6 @@
 """State that an earlier release stored still loads, by path, and still means the same."""
 
+import gzip
 import json
 import pickle
 from pathlib import Path
@@ -56,7 +57,26 @@ def test_metric():
 
 
 def unpickled(name):
-    return pickle.loads((Path(__file__).parent / "stored" / name).read_bytes())
+    stored = (Path(__file__).parent / "stored" / name).read_bytes()
+    return pickle.loads(gzip.decompress(stored) if name.endswith(".gz") else stored)
+
+
+def test_auc_keeps_its_buckets():
+    """Stored after a negative at each of these probabilities, with weights of 1 to 9."""
+    probabilities = np.float32([0, 1e-30, 1e-6, 0.01, 0.3, 0.5, 0.9, 0.99999, 1])
+    metric, state = unpickled("metrics_v1.pickle.gz")["auc"]
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, metric.init())
+    for below, probability in enumerate(probabilities):
+        value = metric.compute(metric.update(state, [probability], [1]))
+        assert_close(value, (sum(range(below + 1)) + (below + 1) / 2) / 45)
+
+
+@pytest.mark.parametrize("name", ["mean", "ndcg", "mrr", "mean_average_precision"])
+def test_means_over_rows(name):
+    """Stored after three rows of value 1, then one of value 0 and weight 0.5."""
+    metric, state = unpickled("metrics_v1.pickle.gz")[name]
+    state = metric.update(state, *([0] if name == "mean" else [[[1]], [[2]]]))
+    assert_close(metric.compute(state), 3 / 4.5)
 
 
 def test_pickles_of_the_public_objects():

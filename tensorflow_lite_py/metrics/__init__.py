@@ -1,5 +1,18 @@
-"""Precision and recall over sets of ids, as functional metric states."""
+"""Metrics of sets, rankings and probabilities, as functional states."""
 
+from ._auc import AUC
 from ._grouped import GroupedPrecision, GroupedRecall, PrecisionAtK, RecallAtK
+from ._mean import Mean
+from ._ranking import MRR, NDCG, MeanAveragePrecision
 
-__all__ = ["GroupedPrecision", "GroupedRecall", "PrecisionAtK", "RecallAtK"]
+__all__ = [
+    "AUC",
+    "MRR",
+    "NDCG",
+    "GroupedPrecision",
+    "GroupedRecall",
+    "Mean",
+    "MeanAveragePrecision",
+    "PrecisionAtK",
+    "RecallAtK",
+]

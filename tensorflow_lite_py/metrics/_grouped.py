@@ -1,6 +1,5 @@
 """Precision and recall over sets, of given ids or of the best-scored ones."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,7 @@ from jax.typing import ArrayLike
 from .._arrays import as_ids, check_not_negative, promoting
 from . import _sets
 from ._metric import Metric
+from ._rows import check_has_rows, id_rows, over_rows
 from ._totals import Totals
 
 
@@ -33,7 +33,7 @@ class _SetMetric(Metric):
     def _add_batch(
         self, state: Totals, predictions: jax.Array, targets: ArrayLike, weights: ArrayLike | None
     ) -> Totals:
-        targets = _id_rows(targets, "targets", predictions.shape[:-1])
+        targets = id_rows(targets, "targets", predictions.shape[:-1])
         counts = _counts(predictions, targets, self._counted, self.label_id)
         return self._add(state, counts, weights)
 
@@ -62,7 +62,7 @@ class _OverIds(_SetMetric):
             targets: `[..., t]` ids likewise, or `[...]` for one target per row.
             weights: a scalar, or one for each row. They multiply the default weights.
         """
-        predictions = _check_has_rows(as_ids(predictions, "predictions"), "predictions")
+        predictions = check_has_rows(as_ids(predictions, "predictions"), "predictions")
         return self._add_batch(state, predictions, targets, weights)
 
     def __call__(
@@ -106,14 +106,14 @@ class _OverScores(_SetMetric):
             weights: a scalar, or one for each row. They multiply the default weights.
             exclude: ids that are never predicted, such as those seen in training; like `targets`.
         """
-        scores = _check_has_rows(jnp.asarray(predictions), "predictions")
+        scores = check_has_rows(jnp.asarray(predictions), "predictions")
         if not any(jnp.issubdtype(scores.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise TypeError(f"predictions must be real scores, got {scores.dtype}.")
         if scores.shape[-1] < self.k:
             raise ValueError(
                 f"k is {self.k}, but predictions scores only {scores.shape[-1]} ids. Lower k."
             )
-        excluded = None if exclude is None else _id_rows(exclude, "exclude", scores.shape[:-1])
+        excluded = None if exclude is None else id_rows(exclude, "exclude", scores.shape[:-1])
         return self._add_batch(state, _top_ids(scores, self.k, excluded), targets, weights)
 
     def __call__(
@@ -196,35 +196,12 @@ class RecallAtK(_Recall, _OverScores):
     """
 
 
-def _check_has_rows(array: jax.Array, name: str) -> jax.Array:
-    if array.ndim < 2:
-        raise ValueError(
-            f"{name} must be [rows, width], got shape {array.shape}. Use x[None] for one row, or "
-            "x[:, None] for one id in each row."
-        )
-    return array
-
-
-def _id_rows(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Array:
-    ids = as_ids(value, name)
-    if ids.shape == rows:
-        return ids[..., None]
-    if ids.shape[:-1] != rows:
-        raise ValueError(
-            f"{name} must have a row for each of predictions' rows, {rows}; got shape {ids.shape}."
-        )
-    return ids
-
-
-def _flat(x: jax.Array) -> jax.Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
 @partial(jax.jit, static_argnames="k")
 @promoting()
 def _top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
-    ids = _sets.top_ids(_flat(scores), k, None if exclude is None else _flat(exclude))
-    return ids.reshape(*scores.shape[:-1], k)
+    if exclude is None:
+        return over_rows(lambda scores: _sets.top_ids(scores, k, None), scores)
+    return over_rows(lambda scores, exclude: _sets.top_ids(scores, k, exclude), scores, exclude)
 
 
 @partial(jax.jit, static_argnames=("counted", "label_id"))
@@ -239,6 +216,8 @@ def _counts(
     if label_id is not None:
         predicted, wanted = (predictions == label_id).any(-1), (targets == label_id).any(-1)
         return [predicted & wanted, counted(predicted, wanted)]
-    sets = _flat(predictions), _flat(targets)
-    counts = _sets.count_shared(*sets), _sets.count_distinct(counted(*sets))
-    return [x.reshape(predictions.shape[:-1]) for x in counts]
+    return over_rows(
+        lambda *sets: [_sets.count_shared(*sets), _sets.count_distinct(counted(*sets))],
+        predictions,
+        targets,
+    )

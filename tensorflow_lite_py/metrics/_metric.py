@@ -57,9 +57,22 @@ class Metric:
         """`terms` has, for each sum, a number for each row. Unweighted counts add up exactly."""
         if len(terms) != self._SUMS:
             raise ValueError(f"{self.name} has {self._SUMS} sums, but got {len(terms)} terms.")
-        given = {"default_weights": self.weights, "weights": weights}
-        factors = [_row_weights(x, k, terms[0].shape) for k, x in given.items() if x is not None]
-        return _add(state, terms, factors)
+        return _add(state, terms, weight_factors(self.weights, weights, terms[0].shape))
+
+
+def weight_factors(
+    defaults: ArrayLike | None, weights: ArrayLike | None, rows: tuple[int, ...]
+) -> list[jax.Array]:
+    """Those of the two that were given, checked against the shape of the rows."""
+    given = {"default_weights": defaults, "weights": weights}
+    return [_row_weights(x, name, rows) for name, x in given.items() if x is not None]
+
+
+def product_of(factors: list[jax.Array], rows: tuple[int, ...]) -> jax.Array:
+    """Each row's weight. A traced one cannot raise, so if negative it spoils the value."""
+    dtype = jnp.result_type(float)
+    weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in factors)
+    return jnp.broadcast_to(jnp.asarray(weights, dtype), rows)
 
 
 def _row_weights(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Array:
@@ -81,9 +94,7 @@ def _add(state: Totals, terms: Sequence[jax.Array], factors: list[jax.Array]) ->
     dtype = jnp.result_type(float)
     floats = jnp.stack([x.ravel().astype(dtype) for x in terms])
     if factors:
-        # A traced weight cannot raise, so a negative one spoils the value for all to see.
-        weights = math.prod(jnp.where(w < 0, jnp.nan, w.astype(dtype)) for w in factors)
-        weights = jnp.broadcast_to(weights, terms[0].shape).ravel()
+        weights = product_of(factors, terms[0].shape).ravel()
         floats = jnp.where(weights == 0, 0, floats * weights)
     sums, counts = floats.sum(1), jnp.zeros(len(terms), jnp.int32)
     if not (factors or any(map(is_inexact, terms))):

@@ -1,0 +1,130 @@
+"""Metrics of a ranked list of ids against a set of targets."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._arrays import as_ids, promoting
+from . import _sets
+from ._metric import Metric
+from ._rows import check_has_rows, id_rows, over_rows
+from ._totals import Totals
+
+# From each place's hit and rank, and each row's count of targets, to each row's value.
+RowValue = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+class _RankingMetric(Metric):
+    """The mean of `_row_value` over the rows that have a target."""
+
+    _row_value: RowValue
+
+    def update(
+        self,
+        state: Totals,
+        predictions: ArrayLike,
+        targets: ArrayLike,
+        weights: ArrayLike | None = None,
+    ) -> Totals:
+        """Counts one more batch. A row with no target is left out.
+
+        Args:
+            state: from `init` or an earlier `update`.
+            predictions: `[..., k]` ids, best first, as from `tfl.top_k`. Negative ids are padding,
+                and take no rank. An id that comes again takes a rank, but is no second hit.
+            targets: `[..., t]` ids, or `[...]` for one per row. Each row is a set, padded likewise.
+            weights: a scalar, or one for each row. They multiply the default weights.
+
+        Returns:
+            The new state.
+        """
+        predictions = check_has_rows(as_ids(predictions, "predictions"), "predictions")
+        targets = id_rows(targets, "targets", predictions.shape[:-1])
+        return self._add(state, _terms(predictions, targets, self._row_value), weights)
+
+    def __call__(
+        self, predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
+    ) -> jax.Array:
+        """The value for one batch."""
+        return super().__call__(predictions, targets, weights)
+
+
+class NDCG(_RankingMetric):
+    """Normalised discounted cumulative gain at `k`, the width of the predictions.
+
+    A hit gains `1 / log2(1 + rank)`. A row's gains are divided by the most that `k` ids could gain.
+
+    Args:
+        name: what a `StreamingMetric` calls it.
+        default_weights: a scalar or one for each row, applied to every batch.
+
+    >>> round(tfl.metrics.NDCG()([[7, 8, 9]], [[9]]).item(), 3)
+    0.5
+    """
+
+    def __init__(self, *, name: str = "ndcg", default_weights: ArrayLike | None = None) -> None:
+        super().__init__(name, default_weights)
+
+    @staticmethod
+    def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:
+        ideal_ranks = jnp.arange(1, max(hits.shape[1], 1) + 1, dtype=ranks.dtype)
+        ideal = _gain(ideal_ranks <= wanted[:, None], ideal_ranks)
+        return _gain(hits, ranks) / ideal
+
+
+class MRR(_RankingMetric):
+    """Mean reciprocal rank: `1 / rank` of a row's first hit, or 0 if it has none.
+
+    Args:
+        name, default_weights: as in `NDCG`.
+
+    >>> tfl.metrics.MRR()([[7, 8], [7, 8]], [8, 9]).item()
+    0.25
+    """
+
+    def __init__(self, *, name: str = "mrr", default_weights: ArrayLike | None = None) -> None:
+        super().__init__(name, default_weights)
+
+    @staticmethod
+    def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:
+        return (hits / ranks).max(1, initial=0)
+
+
+class MeanAveragePrecision(_RankingMetric):
+    """The mean, over all of a row's targets, of the precision at its rank; 0 for one missed.
+
+    Args:
+        name, default_weights: as in `NDCG`.
+
+    >>> tfl.metrics.MeanAveragePrecision()([[7, 8, 9, 10]], [[7, 10]]).item()
+    0.75
+    """
+
+    def __init__(
+        self, *, name: str = "mean_average_precision", default_weights: ArrayLike | None = None
+    ) -> None:
+        super().__init__(name, default_weights)
+
+    @staticmethod
+    def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:
+        return (hits * hits.cumsum(1) / ranks).sum(1) / wanted
+
+
+def _gain(hits: jax.Array, ranks: jax.Array) -> jax.Array:
+    return (hits / jnp.log2(1 + ranks)).sum(1)
+
+
+@partial(jax.jit, static_argnames="row_value")
+@promoting()
+def _terms(predictions: jax.Array, targets: jax.Array, row_value: RowValue) -> list[jax.Array]:
+    """For each row, its value and whether it counts."""
+
+    def of_rows(ranked: jax.Array, targets: jax.Array) -> list[jax.Array]:
+        hits, wanted = _sets.first_hits(ranked, targets), _sets.count_distinct(targets)
+        ranks = jnp.maximum((ranked >= 0).cumsum(1), 1).astype(jnp.result_type(float))
+        return [row_value(hits, ranks, jnp.maximum(wanted, 1)), wanted > 0]
+
+    return over_rows(of_rows, predictions, targets)
