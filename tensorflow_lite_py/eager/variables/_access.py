@@ -1,6 +1,7 @@
 """What reading or writing a cell means here: eagerly, under a tape, or in a compiled function."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -112,10 +113,11 @@ def update_in_place(cells: Sequence[Cell], donating: ArrayFunction, *operands: P
     """Sets the cells to `donating(their values, *operands)`, inside `writing`."""
     if current_frame():
         old = list(map(load, cells))
-    else:
-        old = [
-            x.placement.to_value(x.owned() if may_donate() else copy_of(x.stored())) for x in cells
-        ]
+    elif may_donate():
+        old = [x.placement.to_value(x.owned()) for x in cells]
+    else:  # a failed check runs the function again, on the same arrays
+        old = [x.placement.to_value(copy_of(x.stored())) for x in cells]
+        donating = inspect.unwrap(donating)
     for cell, value in zip(cells, donating(old, *operands), strict=True):
         store(cell, value)
 
