@@ -98,8 +98,10 @@ class Evaluator:
 
     def overwritten(self, old: Value, new: Value, selection: Selection) -> jax.Array:
         """`old`, with the selected rows of `new`. No other row of `new` is computed."""
-        rows = self.rows(new, selection)
-        return kernels.set_rows(self.whole(old).astype(rows.dtype), selection.ids, rows)
+        rows, table = self.rows(new, selection), self.whole(old)
+        # Even a cast that only drops a weak type would hide from `fuse` that the table is read.
+        table = table if table.dtype == rows.dtype else table.astype(rows.dtype)
+        return kernels.set_rows(table, selection.ids, rows).astype(rows.dtype)
 
     def _compute_rows(self, value: Value, selection: Selection) -> jax.Array:
         if isinstance(value, Rows):
