@@ -62,6 +62,7 @@ def kill_one_of_two(folder, moment_has_come):
 
 def test_two_processes_survive_kills_and_match_one_device(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     expected_lines, expected = finish(tmp_path / "one")
     folder = tmp_path / "two"
 

@@ -28,7 +28,9 @@ platform_name: "CUDA"
 dnn_version_info { major: 9 minor: 7 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
-HEIGHT, WIDTH, BATCH = 10**6, 64, struct(3, 4096, dtype=jnp.int32)
+HEIGHT, WIDTH = 10**6, 64
+# Long sorts compile slowly. The short batch is still long enough to be merged by sorting.
+BATCH, SHORT_BATCH = struct(3, 4096, dtype=jnp.int32), struct(3, 80, dtype=jnp.int32)
 ADAGRAD = tfl.optimizers.sparse_adagrad(0.1)
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
 
@@ -91,20 +93,21 @@ def test_a_step_copies_no_table_and_no_two_threads_write_one_row(compile_for_h10
     params = dict.fromkeys(["users", "items"], struct(HEIGHT, WIDTH, dtype=dtype))
     step = make_step(grad, tx, loss)
     step = tfl.row_sparse(step) if name == "row_sparse" else step
-    program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), BATCH)
-    assert_in_place(program, mib=96 if name == "bags" else 32)
+    batch = BATCH if (name, dtype) == ("the main step", "float32") else SHORT_BATCH
+    program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), batch)
+    assert_in_place(program, mib=32 if batch is BATCH else 2)
 
 
 def test_the_main_step_on_eight_cards_copies_no_shard():
     mesh = jax.sharding.Mesh(cards(8), ("i",), (jax.sharding.AxisType.Explicit,))
-    program = main_step(8 * HEIGHT, mesh, batch=8).compile()  # long sorts compile slowly
+    program = main_step(8 * HEIGHT, mesh, batch=8).compile()
     assert_in_place(program, mib=1)
     assert "all-to-all" in program.as_text()
 
 
 def test_a_copy_would_be_noticed(compile_for_h100):
     params = dict.fromkeys(["users", "items"], struct(HEIGHT, WIDTH))
-    arguments = params, jax.eval_shape(ADAGRAD.init, params), BATCH
+    arguments = params, jax.eval_shape(ADAGRAD.init, params), struct(3, 8, dtype=jnp.int32)
     step = make_step(tfl.value_and_grad, ADAGRAD)
     assert table_copies(compile_for_h100(step, *arguments, donate=()))
 
@@ -131,6 +134,6 @@ def test_a_compiled_eager_step_copies_no_table(compile_for_h100):
         return loss
 
     # A Variable lives on a real device, so the function that `step` would call is taken out.
-    compiled, _ = step._compiled_for((jnp.zeros(BATCH.shape, BATCH.dtype),), {})
-    arguments, _ = step.lower(jnp.zeros(BATCH.shape, BATCH.dtype)).args_info
-    assert_in_place(compile_for_h100(compiled._jitted[False], *arguments, donate=0), mib=32)
+    compiled, _ = step._compiled_for((jnp.zeros(SHORT_BATCH.shape, jnp.int32),), {})
+    arguments, _ = step.lower(jnp.zeros(SHORT_BATCH.shape, jnp.int32)).args_info
+    assert_in_place(compile_for_h100(compiled._jitted[False], *arguments, donate=0), mib=2)

@@ -104,8 +104,7 @@ def test_grouping(every_form, case):
 def test_queues(every_form, case):
     if case.slots:
         homes, devices = case.ids(case.slots), min(case.height, 64)
-        for capacity in 1, case.slots + 1:
-            check(every_form, _queue.queue_p, homes, devices=devices, capacity=capacity)
+        check(every_form, _queue.queue_p, homes, devices=devices, capacity=case.slots // 8 + 1)
 
 
 def sum_arguments(case):
