@@ -9,7 +9,10 @@ from .ops._clip_by_value import clip_by_value, clip_by_value_gradient
 from .ops._pooling import fractional_avg_pool, fractional_max_pool
 from .optimizers import sparse_apply_adagrad
 from .sparse._indexed_slices import IndexedSlices
+from .sparse._keys import hash_ids, id_keys
 from .sparse._lookup import embedding_bag, embedding_lookup
+from .sparse._reset import reset_rows
+from .sparse._vocabulary import Vocabulary
 
 try:
     from .eager._get_variable import get_variable
@@ -35,6 +38,7 @@ __all__ = [
     "Variable",
     "VariableGetter",
     "VariableStore",
+    "Vocabulary",
     "clip_by_average_norm",
     "clip_by_global_norm",
     "clip_by_norm",
@@ -50,9 +54,12 @@ __all__ = [
     "get_variable",
     "global_norm",
     "grad",
+    "hash_ids",
+    "id_keys",
     "latest_checkpoint",
     "metrics",
     "optimizers",
+    "reset_rows",
     "restore_checkpoint",
     "row_sparse",
     "save_checkpoint",

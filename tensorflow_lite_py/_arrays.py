@@ -89,7 +89,7 @@ def check_fits(value: Any, name: str) -> None:
         narrow = jax.dtypes.canonicalize_dtype(value.dtype)
         raise ValueError(
             f"{name} holds {np.extract(value.astype(narrow) != value, value)[0]}, which does not "
-            f"fit {narrow}. Turn on jax_enable_x64 or, if they are ids, renumber them."
+            f"fit {narrow}. Turn on jax_enable_x64 or, if they are ids, use tfl.id_keys."
         )
 
 
@@ -113,7 +113,7 @@ def as_ids(value: ArrayLike, name: str) -> jax.Array:
         if host.dtype.kind in "OSUT":
             raise TypeError(
                 f"{name} must be an array of integers of up to 64 bits, got {reprlib.repr(value)}. "
-                "Map raw ids to row numbers first."
+                "Map raw ids to rows with tfl.id_keys, then tfl.hash_ids or a tfl.Vocabulary."
             )
         check_fits(value := host, name)
     ids = jnp.asarray(value)

@@ -1,6 +1,7 @@
 """Every part works under JAX's checking modes, exports a symbolic batch, and survives a new JAX."""
 
 import contextlib
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +88,12 @@ def metrics(dtype):
     ]
 
 
+def raw_ids(dtype):
+    vocabulary = tfl.Vocabulary(41, min_count=2)
+    ids, fresh, _ = vocabulary.update(vocabulary.init(), tfl.id_keys(IDS))
+    return ids, tfl.reset_rows(table_of(dtype), fresh, lambda rows: jnp.ones((rows, 3), dtype))
+
+
 def eager_mode(dtype):
     strategy = tfl.distribute.MirroredStrategy()
     with strategy.scope():
@@ -106,6 +113,7 @@ def eager_mode(dtype):
 
 @contextlib.contextmanager
 def checking():
+    gc.freeze()  # each leak check would walk all that earlier tests have cached
     with (
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
@@ -116,7 +124,7 @@ def checking():
 
 
 @pytest.mark.parametrize(
-    "part", [bags, optimizers, wrapped_step, clips, pools, metrics, eager_mode]
+    "part", [bags, optimizers, wrapped_step, clips, pools, metrics, raw_ids, eager_mode]
 )
 def test_checking_modes_change_no_result(part):
     with checking():

@@ -56,6 +56,24 @@ def test_metric():
     assert_close(metric.compute(state), 80_000.5 / 150_001.5, 2e-7, 0)
 
 
+def test_vocabulary():
+    """Stored after the batch below, in which every key but the last comes twice."""
+    vocabulary, (stored, state) = (
+        tfl.Vocabulary(100, min_count=2),
+        unpickled("vocabulary_v1.pickle"),
+    )
+    assert stored == vocabulary
+    assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)] == [
+        *(".step", ".table.keys", ".table.last_seen"),
+        *(".candidates.table.keys", ".candidates.table.last_seen", ".candidates.counts"),
+    ]
+    keys = tfl.id_keys(["007", "é猫", 2**40 + 5, 5, "once"])
+    rows = vocabulary.lookup(state, keys)
+    assert state.table.keys.T[rows[:4]].tolist() == keys[:4].tolist() and rows[4] == -1
+    later, fresh, _ = vocabulary.update(state, keys)
+    assert later[:4].tolist() == rows[:4].tolist() and (fresh >= 0).tolist() == [0, 0, 0, 0, 1]
+
+
 def unpickled(name):
     stored = (Path(__file__).parent / "stored" / name).read_bytes()
     return pickle.loads(gzip.decompress(stored) if name.endswith(".gz") else stored)

@@ -16,6 +16,7 @@ from jax import lax
 
 from .. import kernels
 from .._arrays import PyTree, promoting
+from .._hashing import mixed
 from ._sparse import as_transform, sparse
 
 _EXPONENT_BITS = np.uint32(0x7F800000)
@@ -68,12 +69,12 @@ def stochastic_rounding(
         updates, inner_state = inner.update(
             _widened(updates), state.inner_state, _widened(params), **extra_args
         )
-        salt = _mixed(_mixed(_mixed(jnp.asarray(high)) + low) + state.step)
+        salt = mixed(mixed(mixed(jnp.asarray(high)) + low) + state.step)
         structure: jax.tree_util.PyTreeDef
         leaves, structure = jax.tree.flatten(updates, lambda x: x is None)
         for i, param in enumerate(structure.flatten_up_to(params)):
             if leaves[i] is not None and _is_narrow(param):
-                leaves[i] = _rounded(leaves[i], param, _mixed(salt + np.uint32(i)))
+                leaves[i] = _rounded(leaves[i], param, mixed(salt + np.uint32(i)))
         return structure.unflatten(leaves), StochasticRoundingState(state.step + 1, inner_state)
 
     return sparse(optax.GradientTransformationExtraArgs(init_fn, update_fn))
@@ -112,14 +113,7 @@ def _rounded(update: jax.Array, param: jax.Array, salt: jax.Array) -> jax.Array:
 
 def _uniform(shape: tuple[int, ...], salt: jax.Array) -> jax.Array:
     if shape:
-        rows = _mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
+        rows = mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
         columns = lax.iota(jnp.uint32, math.prod(shape[1:])).reshape(1, *shape[1:])
         salt = lax.expand_dims(rows, range(1, len(shape))) + columns * _ODD
-    return (_mixed(salt) >> 8).astype(jnp.float32) * 2.0**-24
-
-
-def _mixed(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: every bit of the result depends on every bit of `x`."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return (mixed(salt) >> 8).astype(jnp.float32) * 2.0**-24

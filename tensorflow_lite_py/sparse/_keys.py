@@ -1,0 +1,129 @@
+"""Raw ids as keys of 64 bits, held in two words so that they cross `jit` whole."""
+
+import hashlib
+import math
+import operator
+import reprlib
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._arrays import as_values, concrete, is_array
+from .._hashing import scrambled
+from ..kernels import MAX_HEIGHT
+
+PADDING_WORD = np.uint32(2**32 - 1)  # both words of -1
+_PADDING = 2**64 - 1
+
+
+def id_keys(ids: Any) -> np.ndarray:
+    """Turns raw ids into keys, on the host. They are the same on every platform, in every release.
+
+    An integer's key is its own 64 bits. A string's is the 8-byte BLAKE2b hash of its UTF-8.
+
+    Args:
+        ids: strings or integers, in nested lists or a NumPy, pandas or Arrow array. A missing
+            value is padding, and so is the integer -1.
+
+    Returns:
+        uint32 `[*ids.shape, 2]`: the high word, then the low one.
+
+    >>> tfl.id_keys([2**40 + 5, "007", None]).tolist()
+    [[256, 5], [1227522081, 4243358141], [4294967295, 4294967295]]
+    """
+    if isinstance(ids, jax.Array) and (ids := concrete(ids)) is None:
+        raise TypeError("id_keys runs on the host. Call it outside jit, and pass the keys in.")
+    dtype = getattr(ids, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind not in "iufOSUT":
+        raise TypeError(f"ids must hold strings or integers, got {dtype}.")
+    if isinstance(dtype, np.dtype) and dtype.kind in "iu" and not np.ma.isMaskedArray(ids):
+        _check_range(np.asarray(ids).max(initial=0))
+        bits = np.asarray(ids).astype(np.uint64)
+    else:
+        items = _as_objects(ids)
+        bits = np.fromiter(map(_bits_of, items.flat), np.uint64, items.size).reshape(items.shape)
+    return np.stack([bits >> np.uint64(32), bits], -1).astype(np.uint32)
+
+
+def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
+    """A row for each key, by a fixed hash. Keys may share a row; in a `Vocabulary` none do.
+
+    Args:
+        keys: from `id_keys`.
+        rows: the table's height.
+        seed: from 0 to 2³² − 1. Keys that share a row under one seed seldom do under another.
+
+    Returns:
+        int32 in `[0, rows)`, and -1 for padding.
+
+    >>> tfl.hash_ids(tfl.id_keys([2**40 + 5, 5, None]), 1000).tolist()
+    [114, 207, -1]
+    """
+    if not 0 < (rows := operator.index(rows)) <= MAX_HEIGHT:
+        raise ValueError(f"rows must be from 1 to {MAX_HEIGHT}, got {rows}.")
+    if not 0 <= (seed := operator.index(seed)) < 2**32:
+        raise ValueError(f"seed must be from 0 to 2**32 - 1, got {seed}.")
+    return _hashed(as_keys(keys), rows, seed)
+
+
+def as_keys(keys: Any) -> jax.Array:
+    keys = as_values(keys)
+    if not (is_array(keys) and keys.dtype == np.uint32 and keys.shape[-1:] == (2,)):
+        given = f"{keys.dtype}{list(keys.shape)}" if is_array(keys) else reprlib.repr(keys)
+        raise TypeError(
+            f"keys must be uint32[..., 2], got {given}. Make them from raw ids with tfl.id_keys, "
+            "outside jit."
+        )
+    return jnp.asarray(keys)
+
+
+def is_padding(high: jax.Array, low: jax.Array) -> jax.Array:
+    return (high & low) == PADDING_WORD
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _hashed(keys: jax.Array, rows: int, seed: int) -> jax.Array:
+    high, low = jnp.unstack(keys, axis=-1)
+    spare, first = scrambled(high, low, seed)
+    # Hashes beyond the last whole multiple of `rows` would all favour the first rows.
+    fair = jnp.where(first <= np.uint32(2**32 - 2**32 % rows - 1), first, spare)
+    return jnp.where(is_padding(high, low), -1, (fair % np.uint32(rows)).astype(jnp.int32))
+
+
+def _as_objects(ids: Any) -> np.ndarray:
+    """By way of Python's own values, because NumPy would make floats of integers with gaps."""
+    if hasattr(ids, "to_pylist"):
+        ids = ids.to_pylist()
+    elif hasattr(ids, "tolist") and np.size(ids):
+        ids = ids.tolist()
+    return np.array(ids, object)
+
+
+def _bits_of(item: object) -> int:
+    if isinstance(item, str | bytes):
+        text = item.encode() if isinstance(item, str) else item
+        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        _check_range(item)
+        return int(item) % 2**64
+    is_float = isinstance(item, float | np.floating)
+    if item is None or type(item).__name__ == "NAType" or (is_float and math.isnan(item)):  # type: ignore[arg-type]
+        return _PADDING
+    if isinstance(item, list | tuple | np.ndarray):
+        raise ValueError("ids is ragged. Pad its rows to one length with None.")
+    remedy = "Floats lose digits: read the column as text, or as pandas' Int64."
+    raise TypeError(
+        f"ids must hold strings or integers, got {reprlib.repr(item)}. "
+        + (remedy if is_float else "Convert it with str.")
+    )
+
+
+def _check_range(number: int | np.integer) -> None:
+    if not -(2**63) <= int(number) < _PADDING:
+        raise ValueError(
+            f"ids holds {number}, outside [-2**63, 2**64 - 1). Convert all the ids with str."
+        )

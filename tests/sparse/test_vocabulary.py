@@ -1,0 +1,172 @@
+from collections import Counter
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tensorflow_lite_py as tfl
+from tests.recommender_step import make_step
+from tests.support import MIB, assert_close, normal, temporaries
+
+
+def buckets_of(ids, rows):
+    return (np.asarray(tfl.hash_ids(tfl.id_keys(ids), rows, seed=0x766F6361)) // 32).tolist()
+
+
+@pytest.mark.parametrize(("rows", "min_count"), [(5, 1), (100, 1), (100, 3)])
+def test_it_keeps_its_promises_against_a_dict(rows, min_count):
+    vocabulary, rng = tfl.Vocabulary(rows, min_count=min_count), np.random.default_rng(rows)
+    universe = [low + (high << 32) for low in range(20) for high in range(20)]
+    bucket = dict(zip(universe, buckets_of(universe, rows), strict=True))
+    state, live, seen_at, sightings, evictions = vocabulary.init(), {}, {}, Counter(), 0
+    for step in range(150):
+        pool = [-1, *rng.choice(universe, rng.choice([3, 40, 400]))]
+        batch = rng.choice(pool, 128).tolist()
+        ids, fresh, state = vocabulary.update(state, tfl.id_keys(batch))
+        found = vocabulary.lookup(state, tfl.id_keys(universe)).tolist()
+        now = {key: row for key, row in zip(universe, found, strict=True) if row >= 0}
+        sightings.update(key for key in batch if key not in live)
+        seen_at |= dict.fromkeys(batch, step)
+        admitted, evicted = now.keys() - live.keys(), live.keys() - now.keys()
+
+        assert ids.tolist() == [now.get(key, -1) for key in batch]
+        assert len(set(now.values())) == len(now) and set(now.values()) <= set(range(rows))
+        assert all(now[key] == live[key] for key in now.keys() & live.keys())
+        assert sorted(x for x in fresh.tolist() if x != -1) == sorted(now[x] for x in admitted)
+        assert all(key in batch and sightings.pop(key) >= min_count for key in admitted)
+        for key in evicted:
+            others = [seen_at[x] for x in now if bucket[x] == bucket[key]]
+            assert key not in batch and seen_at[key] <= min(others)
+            assert len(others) == min(32, rows - 32 * bucket[key])
+        for key in set(batch) - now.keys() - {-1} if min_count == 1 else ():
+            others = [x for x in now if bucket[x] == bucket[key] and x in batch]
+            assert len(others) == min(32, rows - 32 * bucket[key])
+        live, evictions = now, evictions + len(evicted)
+    assert evictions > 100
+
+
+def test_a_key_is_admitted_at_exactly_its_count_and_the_step_may_wrap_round():
+    vocabulary, rng = tfl.Vocabulary(100, min_count=3), np.random.default_rng(0)
+    state, counts = vocabulary.init()._replace(step=jnp.uint32(2**32 - 3)), np.zeros(30)
+    for _ in range(8):
+        batch = np.pad(rng.integers(0, 30, 12), (0, 116), constant_values=-1)
+        np.add.at(counts, batch[:12], 1)
+        ids, _, state = vocabulary.update(state, tfl.id_keys(batch))
+        assert (np.asarray(ids)[:12] >= 0).tolist() == (counts[batch[:12]] >= 3).tolist()
+
+
+@pytest.mark.parametrize("stride", [1, 2**32])
+def test_three_quarters_full_99_percent_have_a_row(stride):
+    vocabulary, keys = tfl.Vocabulary(40_000), tfl.id_keys(np.arange(30_000) * stride)
+    state = vocabulary.init()
+    for batch in np.split(keys, 10):
+        state = vocabulary.update(state, batch)[2]
+    assert (vocabulary.lookup(state, keys) >= 0).mean() >= 0.99
+
+
+def init(tx, height):
+    params = {"table": jnp.full((height, 2), 0.5), "other": jnp.ones((ROWS, 2))}
+    return params, tx.init(params)
+
+
+def loss(params, ids):
+    rows = tfl.embedding_lookup(params["table"], ids, padding_id=-1)
+    return jnp.sin(rows * params["other"][jnp.array([0])]).sum()
+
+
+ROWS = 24
+ADAM, ADAGRAD = optax.adam(0.1), tfl.optimizers.sparse_adagrad(0.1, rowwise=True)
+STEPS = {
+    "tfl.grad": (ADAGRAD, make_step(tfl.value_and_grad, ADAGRAD, loss)),
+    "lazy=True": (ADAM, tfl.row_sparse(make_step(jax.value_and_grad, ADAM, loss), lazy=True)),
+}
+
+
+def whole_step(vocabulary, tx, step, words, trained, keys):
+    ids, fresh, words = vocabulary.update(words, keys)
+    trained = tfl.reset_rows(trained, fresh, partial(init, tx))
+    return words, step(*trained, ids)[:2]
+
+
+@pytest.mark.parametrize("route", STEPS)
+@pytest.mark.parametrize("count", [1, 4096])
+def test_a_whole_step_costs_its_keys(route, count):
+    vocabulary = tfl.Vocabulary(10**7, min_count=2)
+    state = jax.eval_shape(lambda: (vocabulary.init(), init(STEPS[route][0], 10**7)))
+    step = partial(whole_step, vocabulary, *STEPS[route])
+    assert temporaries(step, *state, tfl.id_keys(np.arange(count)), donate=(0, 1)) < 4 * MIB
+
+
+@pytest.mark.parametrize(
+    "tx", [ADAGRAD, ADAM, optax.contrib.schedule_free_sgd(0.1), optax.MultiSteps(ADAM, 2)]
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.jit(tfl.row_sparse(f, lazy=True))])
+def test_nothing_of_a_rows_last_key_is_left(tx, wrap):
+    start = init(tx, ROWS)
+    used = jax.tree.map(lambda x: np.asarray(x) + np.asarray(3, x.dtype), start)
+    rows = np.resize([7, -1, 23, 7], ROWS)  # as many as the table has
+    result = wrap(lambda tree: tfl.reset_rows(tree, rows, partial(init, tx)))(used)
+    leaves = zip(jax.tree.leaves_with_path(used), jax.tree.leaves(start), strict=True)
+    for (path, x), first in leaves:
+        if "table" in jax.tree_util.keystr(path):
+            x[[7, 23]] = np.asarray(first)[[7, 23]]
+    assert_close(result, used, 0, 0)
+
+
+def test_a_lazy_step_around_it_keeps_a_reset_that_it_does_not_look_up():
+    def step(params, state, ids):
+        params, state = tfl.reset_rows((params, state), jnp.array([5]), partial(init, ADAM))
+        return make_step(jax.value_and_grad, ADAM, loss)(params, state, ids)
+
+    params, state = jax.tree.map(lambda x: x + 3, init(ADAM, ROWS))
+    params, state, _ = jax.jit(tfl.row_sparse(step, lazy=True))(params, state, jnp.array([1, 2]))
+    assert params["table"][5].tolist() == [0.5, 0.5] and not state[0].mu["table"][5].any()
+
+
+def test_a_split_batch_and_table_give_one_devices_result():
+    def trained(table, keys):
+        params = init(ADAGRAD, ROWS)[0] | {"table": table}
+        return step(vocabulary.init(), (params, ADAGRAD.init(params)), keys)
+
+    vocabulary, mesh = tfl.Vocabulary(ROWS), jax.make_mesh((2,), ("i",))
+    step = jax.jit(partial(whole_step, vocabulary, *STEPS["tfl.grad"]))
+    whole = normal(0, ROWS, 2), tfl.id_keys([["a", "b"], ["a", None]])
+    assert_close(trained(*jax.device_put(whole, NamedSharding(mesh, P("i")))), trained(*whole))
+
+
+def test_it_maps_exports_and_takes_an_empty_batch():
+    vocabulary, keys = tfl.Vocabulary(40), tfl.id_keys([["a", "b"], ["c", "a"]])
+    ids, _, states = jax.vmap(partial(vocabulary.update, vocabulary.init()))(keys)
+    expected, _, state = vocabulary.update(vocabulary.init(), keys[1])
+    assert_close(jax.tree.map(lambda x: x[1], (ids, states)), (expected, state))
+    assert_close(vocabulary.update(state, keys[0, :0])[2].table, state.table)
+    any_keys = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), jnp.uint32)
+    exported = jax.export.export(jax.jit(partial(vocabulary.lookup, state)))(any_keys)
+    assert exported.call(keys[0]).tolist() == [expected[1], -1]
+
+
+def test_misuse_is_explained(tmp_path):
+    small, large, keys = tfl.Vocabulary(40), tfl.Vocabulary(41), tfl.id_keys(["a"])
+    table, state = jnp.ones((4, 2)), small.init()
+    tfl.save_checkpoint(tmp_path, 0, state)
+    for call, message in [
+        (lambda: tfl.restore_checkpoint(tmp_path, large.init(), partial=True), "keys"),
+        (lambda: large.lookup(state, keys), "cannot change"),
+        (lambda: tfl.Vocabulary(40, min_count=2).update(state, keys), "_replace"),
+        (lambda: small.update(keys, state), "from init or update"),
+        (lambda: small.update(state, ["a"]), "id_keys"),
+        (lambda: tfl.Vocabulary(0), "rows"),
+        (lambda: tfl.Vocabulary(1, min_count=0), "min_count"),
+        (lambda: tfl.reset_rows(table, [0], lambda n: table), "one table"),
+        (lambda: tfl.reset_rows([table, table[1:]], [0], lambda n: [jnp.ones((n, 2))] * 2), "one"),
+        (lambda: tfl.reset_rows([table] * 2, [0], lambda n: jnp.ones((n, 2))), "2 leaves"),
+        (lambda: tfl.reset_rows(table.T, [0], lambda n: jnp.ones((2, n + 3))), "first axis"),
+        (lambda: tfl.reset_rows(table, [4], lambda n: jnp.ones((n, 2))), "outside"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
