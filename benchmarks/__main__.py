@@ -16,7 +16,17 @@ from matplotlib.figure import Figure
 from benchmarks.harness import OURS, Result, run_suite
 from tensorflow_lite_py import kernels
 
-SUITES = ["training", "one_line", "wrapping", "scaling", "processes", "ops", "pooling", "eager"]
+SUITES = [
+    "training",
+    "one_line",
+    "wrapping",
+    "scaling",
+    "processes",
+    "vocabulary",
+    "ops",
+    "pooling",
+    "eager",
+]
 PACKAGES = {"jax", "optax", "flax", "keras", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
 PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2", "JAX refs": "#9c755f"}
 
