@@ -1,0 +1,207 @@
+"""The samplers: their arguments, and the expected counts that go with a sample."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .. import kernels
+from .._arrays import as_ids, as_values, check_not_negative, concrete, promoting
+from ._distinct import draw_distinct
+from ._distributions import Distribution, LogUniform, Tabulated, Uniform
+
+_LEAST_PROBABILITY = 1e-30  # float32 could not count the tries that a rarer id takes
+
+
+class SampledValues(NamedTuple):
+    """The ids that were drawn, and how often each label and each of them is expected in a draw."""
+
+    sampled_candidates: jax.Array
+    true_expected_count: jax.Array
+    sampled_expected_count: jax.Array
+
+
+def uniform(
+    key: jax.Array, labels: ArrayLike, num_sampled: int, range_max: int, *, unique: bool = True
+) -> SampledValues:
+    """Draws ids from `[0, range_max)`, all equally likely. The whole batch shares them.
+
+    Args:
+        key: a JAX random key. Use a new one for each step.
+        labels: the true ids, of any shape. They do not change what is drawn.
+        num_sampled: how many ids to draw.
+        range_max: the number of ids.
+        unique: whether to draw on until the ids are distinct.
+
+    Returns:
+        `(sampled_candidates, true_expected_count, sampled_expected_count)`: int32 `[num_sampled]`,
+        and float32 shaped like `labels` and like the candidates.
+
+    >>> values = tfl.sampling.uniform(jax.random.key(0), [3], 2, 8, unique=False)
+    >>> values.sampled_candidates.shape, values.true_expected_count.tolist()
+    ((2,), [0.25])
+    """
+    size = _size(range_max, "range_max")
+    return _sample(Uniform(size), size, key, labels, num_sampled, unique)
+
+
+def log_uniform(
+    key: jax.Array, labels: ArrayLike, num_sampled: int, range_max: int, *, unique: bool = True
+) -> SampledValues:
+    """Draws id `k` with probability `log((k + 2) / (k + 1)) / log(range_max + 1)`.
+
+    That is close to Zipf's law, so it suits ids that are sorted with the commonest first.
+
+    Args:
+        key: a JAX random key. Use a new one for each step.
+        labels: the true ids, of any shape. They do not change what is drawn.
+        num_sampled: how many ids to draw.
+        range_max: the number of ids.
+        unique: whether to draw on until the ids are distinct.
+
+    Returns:
+        `(sampled_candidates, true_expected_count, sampled_expected_count)`, as `uniform` does.
+
+    >>> values = tfl.sampling.log_uniform(jax.random.key(0), [0], 4, 3, unique=False)
+    >>> round(values.true_expected_count.item(), 4)
+    2.0
+    """
+    size = _size(range_max, "range_max")
+    return _sample(LogUniform(size), size, key, labels, num_sampled, unique)
+
+
+@jax.tree_util.register_pytree_node_class
+class Unigram:
+    """A sampler that draws each id in proportion to `count ** distortion`.
+
+    Make it once: that takes a sort of the counts, and it then holds 12 bytes for each id. It is a
+    pytree, so a large one can be an argument of a jitted step, and not a constant in it.
+
+    Args:
+        counts: one number for each id, in any order. An id whose count is 0 is never drawn.
+        distortion: 1 follows the counts, 0 is uniform, and word2vec uses 0.75.
+
+    Returns:
+        A callable, `sampler(key, labels, num_sampled, *, unique=True)`.
+
+    >>> sampler = tfl.sampling.Unigram([9, 0, 1], distortion=0.5)
+    >>> sampler(jax.random.key(0), [0, 1, 2], 4, unique=False).true_expected_count.tolist()
+    [3.0, 0.0, 1.0]
+    """
+
+    def __init__(self, counts: ArrayLike, *, distortion: float = 1.0) -> None:
+        self._distribution = Tabulated.of(_probabilities(*as_values((counts, distortion))))
+
+    def __call__(
+        self, key: jax.Array, labels: ArrayLike, num_sampled: int, *, unique: bool = True
+    ) -> SampledValues:
+        """Draws ids. The arguments and the result are those of `uniform`."""
+        support = self._distribution.support
+        return _sample(self._distribution, support, key, labels, num_sampled, unique)
+
+    def tree_flatten(self) -> tuple[tuple[Tabulated], None]:
+        return (self._distribution,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Tabulated]) -> Unigram:
+        sampler = object.__new__(cls)
+        (sampler._distribution,) = children
+        return sampler
+
+
+def _probabilities(counts: Any, distortion: Any) -> np.ndarray:
+    host, power = concrete(counts), concrete(distortion)
+    if host is None or power is None:
+        raise TypeError(
+            "counts and distortion must be known on the host. Make the Unigram outside jit, then "
+            "pass it in or close over it."
+        )
+    if power.shape or power.dtype.kind not in "iuf" or not np.isfinite(power):
+        raise ValueError(f"distortion must be one finite number, got {distortion!r}.")
+    if host.dtype.kind in "OSUT":
+        raise TypeError(
+            f"counts must be an array of numbers, got a {type(counts).__name__} that NumPy reads "
+            f"as {host.dtype}. Put the count of id i at position i, as np.bincount does."
+        )
+    if host.ndim != 1 or not 0 < len(host) <= kernels.MAX_HEIGHT:
+        raise ValueError(f"counts must be a vector with a number for each id, got {host.shape}.")
+    check_not_negative(host, "counts")
+    weights = host.astype(np.float64)
+    if not 0 < weights.max() < math.inf:
+        raise ValueError(f"counts must be finite and not all 0, but the largest is {host.max()}.")
+    logs = float(power) * np.log(weights[weights > 0])  # a power itself could overflow
+    weights[weights > 0] = np.exp(logs - logs.max())
+    weights /= weights.sum()
+    weights[weights < _LEAST_PROBABILITY] = 0
+    return weights
+
+
+def _size(value: Any, name: str) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be static, but is traced. Close over it, or mark it static.")
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
+    if not 0 < size <= kernels.MAX_HEIGHT:
+        raise ValueError(f"{name} must be from 1 to {kernels.MAX_HEIGHT}, got {size}.")
+    return size
+
+
+def _as_key(key: Any) -> jax.Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype == jnp.uint32 and key.ndim:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0), got {key!r}.")
+    if key.ndim:
+        raise ValueError(f"key must be one key, got shape {key.shape}. Use vmap for several.")
+    return key
+
+
+def _sample(
+    distribution: Distribution,
+    support: int,
+    key: jax.Array,
+    labels: ArrayLike,
+    num_sampled: int,
+    unique: bool,
+) -> SampledValues:
+    key, labels = as_values((key, labels))
+    count, ids = _size(num_sampled, "num_sampled"), as_ids(labels, "labels")
+    kernels.check_in_range(labels, "labels", distribution.size)
+    if unique and count > support:
+        raise ValueError(
+            f"num_sampled is {count}, but only {support} distinct ids can be drawn. Lower it, or "
+            "pass unique=False."
+        )
+    return _draw(distribution, _as_key(key), ids, count, bool(unique))
+
+
+@partial(jax.jit, static_argnames=("count", "unique"))
+@promoting()
+def _draw(
+    distribution: Distribution, key: jax.Array, labels: jax.Array, count: int, unique: bool
+) -> SampledValues:
+    if unique:
+        sampled, repeats = draw_distinct(distribution, key, count)
+    else:
+        sampled, repeats = distribution.draw(key, count), jnp.float32(0)
+
+    def expected(ids: jax.Array) -> jax.Array:
+        """TensorFlow's estimate: the chance of coming up in as many tries as this draw took."""
+        chance = jnp.minimum(distribution.probability(ids), 1)
+        at_least_once = -jnp.expm1((count + repeats) * jnp.log1p(-chance))
+        return jnp.where(repeats == 0, count * chance, at_least_once)
+
+    labels = kernels.saturate_ids(labels, distribution.size)
+    inside = labels.clip(0, distribution.size - 1)
+    of_labels = jnp.where(labels == inside, expected(inside), jnp.nan)
+    return SampledValues(sampled, of_labels, expected(sampled))
