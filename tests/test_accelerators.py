@@ -82,6 +82,11 @@ OPS = {
             optimizers.clip_by_average_norm(1),
         )
     ),
+    "a sampled loss": lambda t, r, i: with_gradient(
+        lambda t: tfl.losses.nce_loss(
+            t, None, i, r, tfl.sampling.log_uniform(jax.random.key(0), i, 2, len(t))
+        )
+    )(t),
     "all_reduce": replicas_sum,
     "GroupedPrecision": measured(metrics.GroupedPrecision()),
     "GroupedRecall": measured(metrics.GroupedRecall()),

@@ -94,6 +94,23 @@ def raw_ids(dtype):
     return ids, tfl.reset_rows(table_of(dtype), fresh, lambda rows: jnp.ones((rows, 3), dtype))
 
 
+def sampled_losses(dtype):
+    key, labels = jax.random.key(0), abs(IDS)
+
+    def loss(table, biases):
+        inputs = tfl.embedding_lookup(table, IDS[0, 1:])
+        by_rejection = tfl.sampling.log_uniform(key, labels, 4, 41)
+        by_race = tfl.sampling.Unigram(np.arange(1, 42))(key, labels, 41)
+        in_batch = {"candidate_ids": [1, 7], "candidate_probabilities": [0.5, 0.25]}
+        return (
+            tfl.losses.sampled_softmax_loss(table, biases, labels, inputs, by_rejection)
+            + tfl.losses.nce_loss(table, biases, labels, inputs, by_race)
+            + tfl.losses.in_batch_softmax_loss(inputs, inputs, **in_batch)
+        ).sum()
+
+    return jax.jit(tfl.value_and_grad(loss, (0, 1)))(table_of(dtype), jnp.zeros(41, dtype))
+
+
 def eager_mode(dtype):
     strategy = tfl.distribute.MirroredStrategy()
     with strategy.scope():
@@ -124,7 +141,8 @@ def checking():
 
 
 @pytest.mark.parametrize(
-    "part", [bags, optimizers, wrapped_step, clips, pools, metrics, raw_ids, eager_mode]
+    "part",
+    [bags, optimizers, wrapped_step, clips, pools, metrics, raw_ids, sampled_losses, eager_mode],
 )
 def test_checking_modes_change_no_result(part):
     with checking():

@@ -1,0 +1,177 @@
+"""The losses agree with NumPy, and keep their tables' gradients sparse on every route."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tensorflow_lite_py as tfl
+from tensorflow_lite_py.losses import in_batch_softmax_loss, nce_loss, sampled_softmax_loss
+from tests.support import MIB, assert_close, is_sparse, normal, struct, temporaries
+
+ROWS, WIDTH = 40, 3
+WEIGHTS, BIASES, INPUTS = normal(0, ROWS, WIDTH), normal(1, ROWS), normal(2, 4, WIDTH)
+LABELS, SAMPLED = np.array([[7, 1], [2, 9], [7, 7], [39, 0]]), np.array([7, 30, 9, 7, 5])
+EXPECTED = np.linspace(0.05, 2, ROWS, dtype=np.float32)
+KEY = jax.random.key(0)
+
+
+def values_for(labels):
+    return SAMPLED, EXPECTED[labels], EXPECTED[SAMPLED]
+
+
+def by_numpy(loss, weights, biases, labels, inputs, remove_hits):
+    weights, biases, inputs = (np.asarray(x, np.float64) for x in (weights, biases, inputs))
+    results = []
+    for own, vector in zip(labels.reshape(len(inputs), -1), inputs, strict=True):
+        logits = weights @ vector + biases - np.log(EXPECTED)
+        true, others = logits[own], logits[[i for i in SAMPLED if not (remove_hits and i in own)]]
+        both = np.append(true, others)
+        total = np.logaddexp(0, both).sum() if loss is nce_loss else np.logaddexp.reduce(both)
+        results.append(total - true.mean())
+    return np.array(results)
+
+
+@pytest.mark.parametrize("loss", [sampled_softmax_loss, nce_loss])
+@pytest.mark.parametrize(("labels", "remove_hits"), [(LABELS, True), (LABELS[:, 0], False)])
+def test_values_are_numpy_s(loss, labels, remove_hits):
+    for inputs in INPUTS, 300 * INPUTS:  # whose exponentials overflow
+        arguments = WEIGHTS, BIASES, labels, inputs
+        actual = loss(*arguments, values_for(labels), remove_accidental_hits=remove_hits)
+        assert_close(actual, by_numpy(loss, *arguments, remove_hits), 1e-5, 1e-4)
+
+
+def test_a_sample_of_every_class_gives_the_full_softmax():
+    labels, everything = LABELS[:, 0], (np.arange(ROWS), np.ones(4), np.ones(ROWS))
+
+    @jax.jit
+    def both(*params):
+        def ours(weights, inputs):
+            return sampled_softmax_loss(weights, None, labels, inputs, everything).sum()
+
+        def full(weights, inputs):
+            return optax.softmax_cross_entropy_with_integer_labels(inputs @ weights.T, labels).sum()
+
+        return tfl.value_and_grad(ours, (0, 1))(*params), jax.value_and_grad(full, (0, 1))(*params)
+
+    assert_close(*both(WEIGHTS, INPUTS), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_floats_are_summed_in_float32(dtype):
+    # Each dot product is past float16's range.
+    weights, inputs = (250 + 2 * WEIGHTS).astype(dtype), jnp.full((4, WIDTH), 128, dtype)
+    arguments = weights, BIASES.astype(dtype), LABELS, inputs
+    actual = jax.jit(sampled_softmax_loss)(*arguments, values_for(LABELS))
+    assert actual.dtype == dtype
+    assert_close(actual, by_numpy(sampled_softmax_loss, *arguments, True), 1e-2)
+
+
+def test_batch_axes_and_vmap_agree_and_a_traced_fault_spoils_its_own_example():
+    labels, inputs = np.array([[7, -1], [ROWS, 39]]), INPUTS.reshape(2, 2, WIDTH)
+
+    @jax.jit
+    def both(labels, counts):
+        def loss(labels, inputs, counts):
+            return nce_loss(WEIGHTS, BIASES, labels, inputs, (SAMPLED, counts, EXPECTED[SAMPLED]))
+
+        return loss(labels, inputs, counts), jax.vmap(loss)(labels, inputs, counts)
+
+    first = by_numpy(nce_loss, WEIGHTS, BIASES, LABELS[:, 0], INPUTS, False)[0]
+    expected = np.array([[first, np.nan], [np.nan, np.nan]])
+    assert_close(both(labels, np.array([[EXPECTED[7], 1], [1, 0]])), (expected, expected))
+
+
+def test_in_batch_values_are_numpy_s():
+    ids, chances = np.array([3, 8, 3, 1, 8, 2]), np.array([5, 1, 5, 2**40, 1, 3])
+    logits = np.asarray(INPUTS, np.float64) @ np.asarray(WEIGHTS[:6], np.float64).T
+    plain = np.logaddexp.reduce(logits, 1) - logits.diagonal()
+    assert_close(in_batch_softmax_loss(INPUTS, WEIGHTS[:6]), plain)
+
+    logits -= np.log(chances)
+    logits[0, 2] = logits[1, 4] = logits[2, 0] = -np.inf
+    options = {"candidate_ids": ids, "candidate_probabilities": chances}
+    actual = in_batch_softmax_loss(INPUTS, WEIGHTS[:6], **options)
+    assert_close(actual, np.logaddexp.reduce(logits, 1) - logits.diagonal())
+
+
+def model(tables, inputs, labels):
+    """Every loss, and a sampler."""
+    values = tfl.sampling.uniform(KEY, labels, 5, len(tables[0]))
+    rows, chances = tfl.embedding_lookup(tables[0], labels), values.true_expected_count
+    return (
+        sampled_softmax_loss(*tables, labels, inputs, values)
+        + nce_loss(*tables, labels, inputs, values)
+        + in_batch_softmax_loss(inputs, rows, candidate_ids=labels, candidate_probabilities=chances)
+    ).sum()
+
+
+@pytest.fixture(scope="module")
+def dense_gradients():
+    return jax.jit(jax.grad(model))([WEIGHTS, BIASES], INPUTS, LABELS[:, 0])
+
+
+def test_a_tape_gives_variables_sparse_gradients(dense_gradients):
+    tables = [tfl.Variable(WEIGHTS), tfl.Variable(BIASES)]
+    with tfl.GradientTape() as tape:
+        loss = model(tables, tfl.Variable(INPUTS), LABELS[:, 0])
+    gradients = tape.gradient(loss, tables)
+    assert all(map(is_sparse, gradients))
+    assert_close(gradients, dense_gradients)
+
+
+@pytest.mark.parametrize("axis", [AxisType.Explicit, AxisType.Auto])
+def test_tables_and_batches_may_be_sharded(axis, dense_gradients):
+    mesh = jax.make_mesh((2,), ("x",), (axis,))
+    tables = [tfl.distribute.shard_table(x, mesh) for x in (WEIGHTS, BIASES)]
+    batch = jax.device_put((INPUTS, LABELS[:, 0]), NamedSharding(mesh, P("x")))
+    with jax.set_mesh(mesh):
+        gradients = jax.jit(tfl.grad(model, sparse=True))(tables, *batch)
+        assert_close(gradients, dense_gradients)
+
+
+def test_a_wrapped_step_holds_no_table():
+    def step(tables, inputs, labels):
+        return jax.tree.map(lambda x, g: x - g, tables, jax.grad(model)(tables, inputs, labels))
+
+    shapes = [struct(10**7, WIDTH), struct(10**7)], INPUTS, LABELS[:, 0]
+    assert temporaries(tfl.row_sparse(step, strict=True), *shapes, donate=0) < MIB
+
+
+def sampled(**changes):
+    given = {"weights": WEIGHTS, "biases": BIASES, "labels": LABELS, "inputs": INPUTS}
+    return partial(nce_loss, **given | {"sampled_values": values_for(LABELS)} | changes)
+
+
+def in_batch(**changes):
+    return partial(in_batch_softmax_loss, **{"queries": INPUTS, "candidates": INPUTS} | changes)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (sampled(weights=[WEIGHTS, WEIGHTS]), "one table.*shard_table"),
+        (sampled(weights=np.ones((WIDTH, ROWS)), biases=None), "transpose"),
+        (sampled(biases=np.ones(ROWS - 1)), "a number for each row"),
+        (sampled(inputs=np.ones((4, WIDTH), int)), "inputs must hold real floats"),
+        (sampled(inputs=np.ones((1, WIDTH))), "an id for each input"),
+        (sampled(labels=LABELS + 1), "labels holds 40"),
+        (sampled(labels=LABELS[:, 0]), "true_expected_count must have the shape of labels"),
+        (sampled(sampled_values=None), "from a sampler"),
+        (sampled(sampled_values=([-1], np.ones((4, 2)), [1])), "sampled_candidates holds -1"),
+        (sampled(sampled_values=(LABELS, LABELS + 1, LABELS + 1)), "must be a vector"),
+        (sampled(sampled_values=(SAMPLED, LABELS, SAMPLED)), "true_expected_count .* above 0"),
+        (in_batch(candidates=np.ones((4, 2))), "of one width"),
+        (in_batch(candidates=np.ones((3, WIDTH))), "each of the 4 queries"),
+        (in_batch(candidate_ids=[1]), "candidate_ids must have a number for each"),
+        (in_batch(candidate_probabilities=[-1.0] * 4), "candidate_probabilities must be"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
