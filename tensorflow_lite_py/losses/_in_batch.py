@@ -72,9 +72,9 @@ def _loss(
     # Every query meets every candidate, so on a mesh each device needs them all.
     candidates, ids, chances = jax.tree.map(kernels.unsplit, (candidates, ids, chances))
     wide, candidates = queries.astype(dtype), candidates.astype(dtype)
-    own, others = (wide * candidates[:batch]).sum(-1, keepdims=True), jnp.inner(wide, candidates)
+    own, others = (wide * candidates[:batch]).sum(-1), jnp.inner(wide, candidates)
     if chances is not None:
         correction = log_q(chances, dtype)
-        own, others = own - correction[:batch, None], others - correction
+        own, others = own - correction[:batch], others - correction
     ids = jnp.arange(candidates.shape[0]) if ids is None else ids
-    return softmax_entropy(own, others, ids[:batch, None] == ids).astype(queries.dtype)
+    return softmax_entropy(own[:, None], others, ids[:batch, None] == ids).astype(queries.dtype)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from .._arrays import check_not_negative, concrete
+from .._arrays import Arrays, check_not_negative, concrete
 
 
 def check_real(array: Any, name: str) -> None:
@@ -51,9 +51,27 @@ def softmax_entropy(true: jax.Array, sampled: jax.Array, hidden: jax.Array | Non
 def sigmoid_entropy(true: jax.Array, sampled: jax.Array, hidden: jax.Array | None) -> jax.Array:
     """As in TensorFlow, several true classes share a target of 1 between them."""
     target = 1 / true.shape[-1]
-    of_true, of_sampled = jax.nn.softplus(-true), jax.nn.softplus(sampled)
+    of_true, of_sampled = _softplus(-true), _softplus(sampled)
     if target != 1:
-        of_true = target * of_true + (1 - target) * jax.nn.softplus(true)
+        of_true = target * of_true + (1 - target) * _softplus(true)
     if hidden is not None:
         of_sampled = jnp.where(hidden, 0, of_sampled)
     return of_true.sum(-1) + of_sampled.sum(-1)
+
+
+@jax.custom_jvp
+def _softplus(x: jax.Array) -> jax.Array:
+    """`jax.nn.softplus`, with one exponential for both the value and the slope."""
+    return _softplus_and_slope(x)[0]
+
+
+@_softplus.defjvp
+def _softplus_jvp(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    value, slope = _softplus_and_slope(primals[0])
+    return value, slope * tangents[0]
+
+
+def _softplus_and_slope(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rises = x >= 0
+    small = jnp.exp(jnp.where(rises, -x, x))
+    return jnp.where(rises, x, 0) + jnp.log1p(small), jnp.where(rises, 1, small) / (1 + small)

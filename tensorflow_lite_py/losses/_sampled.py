@@ -170,11 +170,18 @@ def _loss(
     inputs: jax.Array, true: _Classes, sampled: _Classes, entropy: Entropy, remove_hits: bool
 ) -> jax.Array:
     dtype = summing_dtype(inputs.dtype, true.weights.dtype)
+    wide, batch = inputs.astype(dtype), inputs.shape[:-1]
     true, sampled = (x._replace(expected=x.expected.reshape(x.ids.shape)) for x in (true, sampled))
-    if true.ids.ndim < inputs.ndim:
-        true = jax.tree.map(partial(jnp.expand_dims, axis=true.ids.ndim), true)
-    sampled, wide = jax.tree.map(kernels.unsplit, sampled), inputs.astype(dtype)
-    true_logits = (wide[..., None, :] * true.weights.astype(dtype)).sum(-1) + true.offsets(dtype)
+    sampled = jax.tree.map(kernels.unsplit, sampled)
+    # XLA's CPU reduction is several times slower if its result ends in an axis of length 1.
+    if true.ids.shape == (*batch, 1):
+        true = jax.tree.map(lambda x: x.squeeze(len(batch)), true)
+    if true.ids.shape == batch:
+        true_ids = true.ids[..., None]
+        true_logits = ((wide * true.weights).sum(-1) + true.offsets(dtype))[..., None]
+    else:
+        true_ids = true.ids
+        true_logits = (wide[..., None, :] * true.weights).sum(-1) + true.offsets(dtype)
     sampled_logits = jnp.inner(wide, sampled.weights.astype(dtype)) + sampled.offsets(dtype)
-    hits = (true.ids[..., None] == sampled.ids).any(-2) if remove_hits else None
+    hits = (true_ids[..., None] == sampled.ids).any(-2) if remove_hits else None
     return entropy(true_logits, sampled_logits, hits).astype(inputs.dtype)

@@ -62,6 +62,15 @@ def test_a_sample_of_every_class_gives_the_full_softmax():
     assert_close(*both(WEIGHTS, INPUTS), atol=1e-5)
 
 
+def test_nce_has_the_logistic_slope_and_curvature():
+    def loss(x):
+        return nce_loss(np.float32([[0], [1]]), None, 0, x[None], ([1], 1, [1]))
+
+    x = np.float32([-200, -3, 0, 3, 200])
+    p = 1 / (1 + np.exp(-np.float64(x)))
+    assert_close(jax.jit(jax.vmap(jax.value_and_grad(jax.grad(loss))))(x), (p, p * (1 - p)))
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_floats_are_summed_in_float32(dtype):
     # Each dot product is past float16's range.
