@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, their links resolve, and no name is left out."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -36,5 +37,5 @@ def test_links_resolve():
 
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
-    for module in tfl, tfl.optimizers, tfl.metrics, tfl.distribute:
-        assert set(module.__all__) - {"optimizers", "metrics", "distribute"} <= listed
+    for module in tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses:
+        assert {x for x in module.__all__ if not inspect.ismodule(getattr(module, x))} <= listed

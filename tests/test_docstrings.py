@@ -26,7 +26,7 @@ def test_docstring_example(example, tmp_path, monkeypatch):
 
 PUBLIC = {
     f"{module.__name__}.{name}": member
-    for module in (tfl, tfl.optimizers, tfl.metrics, tfl.distribute)
+    for module in (tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses)
     for name in module.__all__
     if inspect.isfunction(member := getattr(module, name))
 }
@@ -42,6 +42,6 @@ def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
 
 
 def test_a_public_class_has_a_docstring_of_its_own():
-    modules = tfl, tfl.optimizers, tfl.metrics, tfl.distribute
+    modules = tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses
     members = (getattr(module, name) for module in modules for name in module.__all__)
     assert [x for x in members if inspect.isclass(x) and not x.__doc__] == []
