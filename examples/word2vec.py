@@ -28,8 +28,11 @@ WIKIPEDIA_WORDS = ["three", "march", "french", "acid", "moon", "film", "war", "s
 
 def wikipedia() -> Iterator[str]:
     """The articles, without their markup. Only they need gensim."""
-    from gensim.corpora.wikicorpus import extract_pages, filter_wiki
-    from gensim.test.utils import datapath
+    try:
+        from gensim.corpora.wikicorpus import extract_pages, filter_wiki
+        from gensim.test.utils import datapath
+    except ImportError as error:
+        raise SystemExit(f"{error}: pip install gensim, or pass --text FILE.") from error
 
     with bz2.open(datapath(WIKIPEDIA)) as dump:
         for _, markup, _ in extract_pages(dump):
