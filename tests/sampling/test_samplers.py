@@ -74,7 +74,7 @@ def test_an_alias_table_holds_its_probabilities(counts):
 
 @pytest.mark.parametrize(
     "counts",
-    [[5, 0, 1, 2, 2, 0], [50, 0, 1, 2, 9, 0]],
+    [[4, 0, 2, 3, 3, 0], [50, 0, 1, 2, 9, 0]],
     ids=["by rejection", "by race"],
 )
 def test_distinct_ids_come_as_if_repeats_were_drawn_again(counts):
