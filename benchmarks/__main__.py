@@ -23,6 +23,7 @@ SUITES = [
     "scaling",
     "processes",
     "vocabulary",
+    "word2vec",
     "ops",
     "pooling",
     "eager",

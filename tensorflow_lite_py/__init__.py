@@ -1,6 +1,6 @@
 """Row-sparse gradients and TensorFlow's other training pieces, for JAX."""
 
-from . import _moved, _optional, distribute, metrics, optimizers
+from . import _moved, _optional, distribute, losses, metrics, optimizers, sampling
 from .autodiff._grad import grad, value_and_grad
 from .autodiff._row_sparse import row_sparse
 from .autodiff.explain import explain
@@ -57,11 +57,13 @@ __all__ = [
     "hash_ids",
     "id_keys",
     "latest_checkpoint",
+    "losses",
     "metrics",
     "optimizers",
     "reset_rows",
     "restore_checkpoint",
     "row_sparse",
+    "sampling",
     "save_checkpoint",
     "sparse_apply_adagrad",
     "value_and_grad",

@@ -13,7 +13,7 @@ ROOT = Path(tfl.__file__).parent
 # Lowest first. A module belongs to the longest name that it starts with.
 LAYERS = """
     _arrays _hashing _splices _jaxprs _primitives _optional _moved
-    kernels _norms sparse ops metrics
+    kernels _norms sparse ops metrics sampling losses
     autodiff autodiff.rules autodiff._rewrite autodiff._grad
     autodiff._survey autodiff.lazy_steps autodiff._speed_up autodiff.explain autodiff._row_sparse
     optimizers
