@@ -1,4 +1,4 @@
-"""`Vocabulary.update` of 4,096 keys, on a full vocabulary, beside TorchRec's and TensorFlow's."""
+"""`Vocabulary.update` of 4,096 keys, on a full vocabulary, beside TorchRec's."""
 
 import jax
 import numpy as np
@@ -32,23 +32,23 @@ def ours(rows: int, min_count: int = 1) -> Contender:
     return Contender(run, lambda call: (jax.device_put(tfl.id_keys(batch(call))),))
 
 
-def torchrec_module(rows: int, eviction_interval: int) -> Contender:
-    """New ids get their rows only every `eviction_interval` steps."""
+def in_torchrec(rows: int) -> Contender:
+    """It starts empty. As ours does, it gives a new id its row in the step that first sees it.
+
+    TorchRec's other module, `HashZchManagedCollisionModule`, cannot train on a CPU.
+    """
     import torch
     from torchrec import JaggedTensor
     from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
 
-    module = MCHManagedCollisionModule(
-        rows, torch.device("cpu"), LRU_EvictionPolicy(), eviction_interval
-    )
+    module = MCHManagedCollisionModule(rows, torch.device("cpu"), LRU_EvictionPolicy(), 1)
 
-    def features(ids: np.ndarray) -> dict[str, JaggedTensor]:
-        return {"f": JaggedTensor(torch.tensor(ids), lengths=torch.ones(len(ids), dtype=int))}
+    def features(call: int) -> tuple[dict[str, JaggedTensor]]:
+        return (
+            {"f": JaggedTensor(torch.tensor(batch(call)), lengths=torch.ones(KEYS, dtype=int))},
+        )
 
-    def run(ids: dict[str, JaggedTensor]) -> None:
-        module(ids), module.evict()
-
-    return Contender(run, lambda call: (features(batch(call)),))
+    return Contender(lambda ids: (module(ids), module.evict()), features)
 
 
 def run() -> list[Result]:
@@ -58,6 +58,6 @@ def run() -> list[Result]:
     for rows in heights:
         contenders = {OURS: ours(rows), f"{OURS}, min_count=2": ours(rows, 2)}
         if cpu_peer("torchrec"):
-            contenders["TorchRec"] = torchrec_module(rows, 1)
+            contenders["TorchRec"] = in_torchrec(rows)
         results.append(race(f"{work}, {rows:,} rows", contenders))
     return results
