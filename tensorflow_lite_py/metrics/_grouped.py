@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._arrays import as_ids, check_not_negative, promoting
+from ..ops._over_rows import in_mesh_of, over_rows
+from ..ops._selection import best_ids
 from . import _sets
 from ._metric import Metric
-from ._rows import check_has_rows, id_rows, over_rows
+from ._rows import check_has_rows, id_rows
 from ._totals import Totals
 
 
@@ -114,7 +116,9 @@ class _OverScores(_SetMetric):
                 f"k is {self.k}, but predictions scores only {scores.shape[-1]} ids. Lower k."
             )
         excluded = None if exclude is None else id_rows(exclude, "exclude", scores.shape[:-1])
-        return self._add_batch(state, _top_ids(scores, self.k, excluded), targets, weights)
+        with in_mesh_of(scores):
+            ids = _top_ids(scores, self.k, excluded)
+        return self._add_batch(state, ids, targets, weights)
 
     def __call__(
         self,
@@ -199,9 +203,7 @@ class RecallAtK(_Recall, _OverScores):
 @partial(jax.jit, static_argnames="k")
 @promoting()
 def _top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
-    if exclude is None:
-        return over_rows(lambda scores: _sets.top_ids(scores, k, None), scores)
-    return over_rows(lambda scores, exclude: _sets.top_ids(scores, k, exclude), scores, exclude)
+    return over_rows(lambda scores, exclude: best_ids(scores, k, exclude), (scores, exclude))
 
 
 @partial(jax.jit, static_argnames=("counted", "label_id"))
@@ -218,6 +220,5 @@ def _counts(
         return [predicted & wanted, counted(predicted, wanted)]
     return over_rows(
         lambda *sets: [_sets.count_shared(*sets), _sets.count_distinct(counted(*sets))],
-        predictions,
-        targets,
+        (predictions, targets),
     )

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._arrays import as_ids, promoting
+from ..ops._over_rows import over_rows
 from . import _sets
 from ._metric import Metric
-from ._rows import check_has_rows, id_rows, over_rows
+from ._rows import check_has_rows, id_rows
 from ._totals import Totals
 
 # From each place's hit and rank, and each row's count of targets, to each row's value.
@@ -127,4 +128,4 @@ def _terms(predictions: jax.Array, targets: jax.Array, row_value: RowValue) -> l
         ranks = jnp.maximum((ranked >= 0).cumsum(1), 1).astype(jnp.result_type(float))
         return [row_value(hits, ranks, jnp.maximum(wanted, 1)), wanted > 0]
 
-    return over_rows(of_rows, predictions, targets)
+    return over_rows(of_rows, (predictions, targets))

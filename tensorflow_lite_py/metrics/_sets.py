@@ -33,29 +33,6 @@ def first_hits(ranked: jax.Array, targets: jax.Array) -> jax.Array:
     return jax.vmap(_first_hits_by_search)(ranked, lax.sort(targets, is_stable=False))
 
 
-def top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
-    """The `k` best ids of each row, and padding if too few are left. Ties go to the lower id."""
-    width = scores.shape[1]
-    floats = jnp.issubdtype(scores.dtype, jnp.floating)
-    lowest = jnp.array(-jnp.inf if floats else jnp.iinfo(scores.dtype).min, scores.dtype)
-    if floats:  # top_k would rank NaN first, and 0.0 above -0.0
-        scores = jnp.where(jnp.isnan(scores), lowest, jnp.where(scores == 0, 0, scores))
-    if exclude is None:
-        return lax.top_k(scores, k)[1]
-
-    rows = jnp.arange(len(scores))[:, None]
-    exclude = jnp.where((exclude < 0) | (exclude >= width), width, exclude)
-    allowed = jnp.ones((len(scores), width + 1), bool).at[rows, exclude].set(False)[:, :width]
-    best, ids = lax.top_k(jnp.where(allowed, scores, lowest), k)
-    # Excluded ids tie with any that really score lowest. Those are chosen again, among the allowed.
-    head = min(width, k + exclude.shape[1])
-    is_spare = allowed[:, :head] & (scores[:, :head] == lowest)
-    found, spares = lax.top_k(is_spare.astype(jnp.float32), k)
-    spares = jnp.where(found > 0, spares, -1)
-    turn = jnp.maximum(jnp.cumsum(best == lowest, axis=1) - 1, 0)
-    return jnp.where(best == lowest, jnp.take_along_axis(spares, turn, axis=1), ids)
-
-
 def _of_one_dtype(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """An unsigned id that wraps to padding here had no match anyway."""
     dtype = a.dtype if a.dtype == b.dtype else f"int{8 * max(a.itemsize, b.itemsize)}"

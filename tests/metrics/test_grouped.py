@@ -59,6 +59,21 @@ def test_at_k_matches_a_stable_sort(seed, dtype):
         assert_close(values, with_python_sets(top, targets, np.ones(9)))
 
 
+def test_at_k_over_many_chunks_of_integer_scores():
+    rng = np.random.default_rng(0)
+    scores = rng.integers(0, [[1], [3], [255]], (3, 70_001), np.uint8)
+    order = np.argsort(-scores.astype(int), kind="stable")
+    assert RecallAtK(5)(scores, order[:, 1:10:2], exclude=order[:, :10:2]) == 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_exclude_takes_no_memory_to_speak_of(dtype):
+    scores, ids = struct(1024, 10**6, dtype=dtype), struct(1024, 100, dtype=jnp.int32)
+    plain = temporaries(lambda x, ids: RecallAtK(10)(x, ids[:, 0]), scores, ids)
+    excluding = temporaries(lambda x, ids: RecallAtK(10)(x, ids[:, 0], exclude=ids), scores, ids)
+    assert excluding - 4 * MIB < plain < 160 * MIB  # the scores alone take 2 or 4 GB
+
+
 @pytest.mark.rounding
 @pytest.mark.parametrize(
     ("arguments", "expected"),
@@ -127,6 +142,15 @@ def test_weighted_sums_do_not_stall():
 def test_wide_rows_build_no_cross_product(metric, width):
     ids = struct(16, width, dtype=jnp.int32), struct(16, 10_000, dtype=jnp.int32)
     assert temporaries(metric.update, metric.init(), *ids) < 4 * MIB
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_vmap_over_a_mesh_axis(kind):
+    mesh = jax.make_mesh((2,), ("i",), (kind,))
+    batch = np.float32([[[1, 2, 3]], [[3, 2, 1]]]), np.array([[2], [2]])
+    mapped = jax.vmap(RecallAtK(1), spmd_axis_name="i" if mesh.auto_axes else None)
+    values = jax.jit(mapped)(*jax.device_put(batch, jax.NamedSharding(mesh, jax.P("i"))))
+    assert values.tolist() == [1, 0]
 
 
 def test_wide_ids(x64):
