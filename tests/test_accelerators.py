@@ -90,6 +90,7 @@ OPS = {
     "all_reduce": replicas_sum,
     "GroupedPrecision": measured(metrics.GroupedPrecision()),
     "GroupedRecall": measured(metrics.GroupedRecall()),
+    "top_k": lambda t, r, i: tfl.top_k(r, t, 10, exclude=i),
     "NDCG": measured(metrics.NDCG()),
     "AUC": lambda t, r, i: metrics.AUC()(r[:, 0], i),
     "PrecisionAtK": lambda t, r, i: metrics.PrecisionAtK(3)(r, i, exclude=i),

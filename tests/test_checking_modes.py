@@ -111,6 +111,14 @@ def sampled_losses(dtype):
     return jax.jit(tfl.value_and_grad(loss, (0, 1)))(table_of(dtype), jnp.zeros(41, dtype))
 
 
+def retrieval(dtype):
+    def loss(queries, table):
+        scores, ids = tfl.top_k(queries, table, 4, exclude=IDS)
+        return total(scores), ids
+
+    return jax.jit(tfl.grad(loss, (0, 1), has_aux=True))(table_of(dtype)[:2], table_of(dtype))
+
+
 def eager_mode(dtype):
     strategy = tfl.distribute.MirroredStrategy()
     with strategy.scope():
@@ -142,7 +150,18 @@ def checking():
 
 @pytest.mark.parametrize(
     "part",
-    [bags, optimizers, wrapped_step, clips, pools, metrics, raw_ids, sampled_losses, eager_mode],
+    [
+        bags,
+        optimizers,
+        wrapped_step,
+        clips,
+        pools,
+        metrics,
+        raw_ids,
+        sampled_losses,
+        retrieval,
+        eager_mode,
+    ],
 )
 def test_checking_modes_change_no_result(part):
     with checking():
@@ -161,6 +180,7 @@ def segment_means(table, ids):
     [
         (lambda ids: segment_means(table_of("f"), ids), integers(0, 41, 5)),
         (lambda ids: tfl.embedding_bag(table_of("f"), ids, combiner="mean"), integers(0, 41, 5, 2)),
+        (lambda x: tfl.top_k(x, table_of("f"), 2), normal(1, 5, 3)),
         (lambda x: tfl.fractional_avg_pool(x, 1.5, deterministic=True), normal(0, 3, 5, 5, 2)),
         (lambda x: tfl.fractional_max_pool(x, 1.5, key=jax.random.key(0)), normal(0, 3, 5, 5, 2)),
     ],

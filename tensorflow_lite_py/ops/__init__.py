@@ -1,1 +1,1 @@
-"""The clip family and fractional pooling."""
+"""The clip family, fractional pooling and retrieval."""

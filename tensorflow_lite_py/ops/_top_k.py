@@ -1,0 +1,112 @@
+"""Exact retrieval by dot product: its arguments, and the gradient of its scores."""
+
+import operator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from .._arrays import as_floats, as_ids, as_values, broadcasts_to, promoting
+from ..kernels import MAX_HEIGHT
+from ..sparse._lookup import borrowed, embedding_lookup
+from ._over_rows import in_mesh_of
+from ._search import search
+from ._selection import Best
+
+
+def top_k(
+    queries: ArrayLike, table: ArrayLike, k: int, *, exclude: ArrayLike | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The `k` rows of a table that have the largest dot products with each query.
+
+    It is exact, and never holds all the scores. Ties go to the lower id, and NaN ranks as -inf.
+
+    Args:
+        queries: `[..., width]` floats.
+        table: `[rows, width]` floats. It may be a Variable, or split over devices.
+        k: how many rows to find for each query.
+        exclude: ids that are never returned: `[..., e]`, or `[...]` for one for each query. Give
+            the leading axes a size of 1 to share them. Negative ids are padding.
+
+    Returns:
+        Scores and int32 ids, each `[..., k]`, best first. If fewer than `k` rows are left, the
+        rest have a score of -inf and an id of -1.
+
+    >>> table = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+    >>> scores, ids = tfl.top_k([[2.0, 1.0]], table, 2, exclude=[[0]])
+    >>> scores.tolist(), ids.tolist()
+    ([[3.0, 1.0]], [[2, 1]])
+    """
+    queries, exclude = as_values((queries, exclude))
+    try:
+        k = operator.index(k)
+    except TypeError:
+        raise TypeError(
+            f"k must be a static integer, got {k!r}. Under jit, list it in static_argnames."
+        ) from None
+    with borrowed(table) as table:
+        queries, table = _real(queries, "queries"), _real(table, "table")
+        if table.ndim != 2 or not 0 < len(table) <= MAX_HEIGHT:
+            raise ValueError(
+                f"table must be [rows, width], with 1 to {MAX_HEIGHT} rows; got {table.shape}."
+            )
+        if queries.shape[-1:] != table.shape[1:]:
+            raise ValueError(
+                f"queries must be [..., {table.shape[1]}], as wide as the table's rows; got shape "
+                f"{queries.shape}."
+            )
+        if not 1 <= k <= len(table):
+            raise ValueError(f"k must be from 1 to the table's {len(table)} rows, got {k}.")
+        excluded = None if exclude is None else _excluded(exclude, queries.shape[:-1])
+        with in_mesh_of(table, queries):
+            return _top_k(queries, table, k, excluded)
+
+
+def _real(value: ArrayLike, name: str) -> jax.Array:
+    if jnp.iscomplexobj(array := as_floats(value, name)):
+        raise TypeError(f"{name} must be real, got {array.dtype}: complex scores have no order.")
+    return array
+
+
+def _excluded(exclude: ArrayLike, rows: tuple[int, ...]) -> jax.Array:
+    ids = as_ids(exclude, "exclude")
+    if ids.shape == rows:
+        return ids[..., None]
+    if ids.ndim != len(rows) + 1 or not broadcasts_to(ids.shape[:-1], rows):
+        raise ValueError(
+            f"exclude must have a row of ids for each of the queries, {rows}; got shape "
+            f"{ids.shape}. Use exclude[None] to give all queries the same ids."
+        )
+    return ids
+
+
+@partial(jax.jit, static_argnames="k")
+@promoting()
+def _top_k(queries: jax.Array, table: jax.Array, k: int, exclude: jax.Array | None) -> Best:
+    if exclude is not None and exclude.shape[:-1] != queries.shape[:-1]:
+        exclude = jnp.broadcast_to(exclude, (*queries.shape[:-1], exclude.shape[-1]))
+    scores, ids = search(lax.stop_gradient(queries), lax.stop_gradient(table), k, exclude)
+    return _differentiable(scores, ids, queries, table).astype(jnp.result_type(queries, table)), ids
+
+
+@jax.custom_jvp
+def _differentiable(
+    scores: jax.Array, ids: jax.Array, queries: jax.Array, table: jax.Array
+) -> jax.Array:
+    """The scores, with the gradient of a lookup: it costs the rows found, not the search."""
+    return scores
+
+
+@partial(_differentiable.defjvp, symbolic_zeros=True)
+@promoting()
+def _tangent(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Best:
+    (scores, ids, queries, table), (_, _, d_queries, d_table) = primals, tangents
+    tangent = jnp.zeros_like(scores)
+    for left, right in (d_queries, table), (queries, d_table):
+        if not (isinstance(left, SymbolicZero) or isinstance(right, SymbolicZero)):
+            rows = embedding_lookup(right, ids, padding_id=-1).astype(scores.dtype)
+            tangent += (left[..., None, :] * rows).sum(-1)
+    return _differentiable(*primals), tangent
