@@ -42,27 +42,27 @@ def best_in_chunks(
 ) -> Best:
     """`columns(start, size)` gives the scores of a run of ids, about `chunk` at most."""
     count, size, group = _layout(width, chunk, k)
+    # The loop starts from none of the scores, padded, so that it is mapped and split as they are.
+    none = widen(columns(jnp.int32(0), 1)[:, :0])
+    if exclude is None:  # without a scatter, older XLA copies a chunk once for each of its uses
+        exclude = _padded(none.astype(jnp.int32), 1, -1)
+    none, struck = vary_alike(none, in_range(exclude, width))
 
     def add_chunk(index: jax.Array, best: Best) -> Best:
         start = jnp.minimum(index * size, width - size)  # the last chunk overlaps the one before
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
         scores = _comparable(columns(start, size), is_new)
         scores = _padded(scores, -size % group, _lowest(scores))
-        if exclude is not None:
-            scores = _set(scores, exclude - start, _lowest(scores))
+        scores = _set(scores, struck - start, _lowest(scores))
         scores, places = _contenders(scores, k, group)
         scores, chosen = lax.top_k(jnp.concatenate([best[0], scores], axis=1), k)
         return scores, _take(jnp.concatenate([best[1], start + places], axis=1), chosen)
 
-    # The loop starts from none of the scores, padded, so that it is mapped and split as they are.
-    none = widen(columns(jnp.int32(0), 1)[:, :0])
-    if exclude is not None:
-        none, exclude = vary_alike(none, in_range(exclude, width))
     nothing = _padded(none, k, _lowest(none)), _padded(none.astype(jnp.int32), k, -1)
     scores, ids = lax.fori_loop(np.int32(0), np.int32(count), add_chunk, nothing)
     is_last = scores == _lowest(scores)
     return scores, lax.cond(
-        is_last.any(), lambda: _refill(ids, is_last, width, exclude), lambda: ids
+        is_last.any(), lambda: _refill(ids, is_last, width, struck), lambda: ids
     )
 
 
@@ -102,14 +102,13 @@ def _contenders(scores: jax.Array, k: int, group: int) -> tuple[jax.Array, jax.A
     return members.reshape(rows, k * group), places.reshape(rows, k * group)
 
 
-def _refill(ids: jax.Array, is_last: jax.Array, width: int, exclude: jax.Array | None) -> jax.Array:
+def _refill(ids: jax.Array, is_last: jax.Array, width: int, exclude: jax.Array) -> jax.Array:
     """Excluded ids tie with any that really score lowest, so those places are chosen again.
 
     A row that has such a place already lists every better id. Its first free ids come next.
     """
     rows, k = ids.shape
-    taken = jnp.where(is_last, -1, ids)
-    taken = taken if exclude is None else jnp.concatenate([taken, exclude], axis=1)
+    taken = jnp.concatenate([jnp.where(is_last, -1, ids), exclude], axis=1)
     is_free = _set(jnp.ones((rows, taken.shape[1]), jnp.float32), taken, 0)
     found, free = lax.top_k(is_free, k)
     free = jnp.where((found > 0) & (free < width), free, -1)

@@ -47,6 +47,7 @@ def test_a_batch_that_is_split_over_devices(case):
     assert_close(values, [expected] * 2)
 
 
+@pytest.mark.parametrize("case", ["AUC"], indirect=True)  # the others have precision's state
 def test_streaming_on_replicas_and_through_a_checkpoint(case, tmp_path):
     metric, batch, expected = case
     strategy = tfl.distribute.MirroredStrategy()

@@ -74,6 +74,10 @@ def test_exclude_takes_no_memory_to_speak_of(dtype):
     assert excluding - 4 * MIB < plain < 160 * MIB  # the scores alone take 2 or 4 GB
 
 
+def test_narrow_scores_are_copied_only_once():
+    assert temporaries(RecallAtK(10), struct(256, 10_001), struct(256, dtype=jnp.int32)) < 12 * MIB
+
+
 @pytest.mark.rounding
 @pytest.mark.parametrize(
     ("arguments", "expected"),
