@@ -168,6 +168,24 @@ def test_metrics(kind, rng, label_id, from_scores):
     assert_close(actual, expected)
 
 
+def test_auc_and_mean():
+    """Keras's thresholds lie between these probabilities, so that its AUC is exact too."""
+    rng = np.random.default_rng(0)
+    values, weights = np.float32(rng.integers(0, 9, 50) / 8), np.float32(rng.random(50))
+    labels = np.float32(rng.random(50) < values)
+    expected = tf.keras.metrics.AUC()(labels, values, weights)
+    assert_close(tfl.metrics.AUC()(values, labels, weights), np.asarray(expected))
+    expected = tf.keras.metrics.Mean()(values, weights)
+    assert_close(tfl.metrics.Mean()(values, weights), np.asarray(expected))
+
+
+def test_top_k_and_its_ties():
+    rng = np.random.default_rng(0)
+    queries, table = (np.float32(rng.integers(1, 4, (rows, 3))) for rows in (5, 400))
+    expected = tf.math.top_k(tf.matmul(queries, table, transpose_b=True), 7)
+    assert_close(tfl.top_k(queries, table, 7), tuple(x.numpy() for x in expected), 0, 0)
+
+
 @pytest.mark.parametrize("power", [-0.5, -0.25])
 def test_lazy_ftrl_is_the_sparse_op(power):
     rng, rate, beta = np.random.default_rng(0), 0.3, 0.4
