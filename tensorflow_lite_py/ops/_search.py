@@ -82,6 +82,8 @@ def _in_blocks(queries: jax.Array, exclude: jax.Array | None, table: jax.Array, 
     most = min(height, max(_TABLE_VALUES // max(width, 1), 1))
     if not isinstance(count, int):  # an export for any batch size
         return _in_chunks(queries, exclude, table, k, min(_MIN_CHUNK, most))
+    if count * height <= _SCORES and table.dtype == summing_dtype(queries.dtype, table.dtype):
+        return _in_chunks(queries, exclude, table, k, height)  # reads the table with no copy
     chunk = min(max(_SCORES // max(count, 1), _MIN_CHUNK, _ROWS_FOR_EACH_RESULT * k), most)
     if (blocks := math.ceil(count * chunk / _SCORES)) <= 1:
         return _in_chunks(queries, exclude, table, k, chunk)
