@@ -24,11 +24,13 @@ SUITES = [
     "processes",
     "vocabulary",
     "word2vec",
+    "retrieval",
     "ops",
     "pooling",
     "eager",
 ]
 PACKAGES = {"jax", "optax", "flax", "keras", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
+PACKAGES |= {"faiss_cpu", "torchrec"}
 PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2", "JAX refs": "#9c755f"}
 
 

@@ -7,6 +7,7 @@ from .autodiff.explain import explain
 from .ops._clip_by_norm import clip_by_average_norm, clip_by_global_norm, clip_by_norm, global_norm
 from .ops._clip_by_value import clip_by_value, clip_by_value_gradient
 from .ops._pooling import fractional_avg_pool, fractional_max_pool
+from .ops._top_k import top_k
 from .optimizers import sparse_apply_adagrad
 from .sparse._indexed_slices import IndexedSlices
 from .sparse._keys import hash_ids, id_keys
@@ -66,6 +67,7 @@ __all__ = [
     "sampling",
     "save_checkpoint",
     "sparse_apply_adagrad",
+    "top_k",
     "value_and_grad",
     "variable_scope",
 ]
