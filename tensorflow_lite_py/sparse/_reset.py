@@ -32,6 +32,12 @@ def reset_rows(tree: PyTree, rows: ArrayLike, init: Callable[[int], PyTree]) -> 
     """
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [leaf for _, leaf in named]
+    for path, leaf in named:
+        if hasattr(leaf, "variables"):
+            raise TypeError(
+                f"tree{jax.tree_util.keystr(path)} ({type(leaf).__name__}) hides its state. Pass "
+                "the values of its .variables instead, and assign the results to them."
+            )
     ids = kernels.unsplit(as_ids(as_values(rows), "rows")).ravel()
     count = max(len(ids), 2)  # a height of 1 could broadcast
     while any(np.shape(x)[:1] == (count,) for x in leaves):  # the table has to show by its height

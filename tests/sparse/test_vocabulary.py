@@ -166,6 +166,7 @@ def test_misuse_is_explained(tmp_path):
         (lambda: tfl.reset_rows([table, table[1:]], [0], lambda n: [jnp.ones((n, 2))] * 2), "one"),
         (lambda: tfl.reset_rows([table] * 2, [0], lambda n: jnp.ones((n, 2))), "2 leaves"),
         (lambda: tfl.reset_rows(table.T, [0], lambda n: jnp.ones((2, n + 3))), "first axis"),
+        (lambda: tfl.reset_rows([table, tfl.Optimizer(ADAM)], [0], None), "assign the results"),
         (lambda: tfl.reset_rows(table, [4], lambda n: jnp.ones((n, 2))), "outside"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
