@@ -1,15 +1,17 @@
 """Starts some rows afresh, in a table and in whatever else has a row for each of its rows."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
 from jax.typing import ArrayLike
 
 from .. import kernels
 from .._arrays import PyTree, as_ids, as_values
-from .._jaxprs import bind, live_equations, trace, walk
+from .._jaxprs import bind, live_equations, nested_equations, opened, trace, walk
 
 
 def reset_rows(tree: PyTree, rows: ArrayLike, init: Callable[[int], PyTree]) -> PyTree:
@@ -60,6 +62,7 @@ def reset_rows(tree: PyTree, rows: ArrayLike, init: Callable[[int], PyTree]) -> 
     kernels.check_in_range(rows, "rows", height, padding_id=-1)
 
     wanted = [x.shape[:1] == (count,) for x in traced.jaxpr.out_avals]
+    _check_same_scale(traced.jaxpr, trace(lambda: init(2 * count)).jaxpr, wanted)
     starts = walk(traced.jaxpr, [], bind, equations=live_equations(traced.jaxpr, wanted))
     supply = (x for x, flag in zip(starts, wanted, strict=True) if flag)
     ids = kernels.group_ids(kernels.saturate_ids(ids, height), height).ids
@@ -84,3 +87,21 @@ def _follows(path: jax.tree_util.KeyPath, old: object, new: object, count: int) 
             "Only its first axis may follow the height, or it has no rows to reset."
         )
     return was != now
+
+
+def _check_same_scale(short: ClosedJaxpr, tall: ClosedJaxpr, wanted: list[bool]) -> None:
+    """The rows of a short table stand in for the real one's only if the height sets no scale."""
+    pairs = zip(_floats(short, wanted), _floats(tall, wanted), strict=False)
+    if not all(math.isclose(a, b, rel_tol=1e-5) for a, b in pairs):
+        raise ValueError(
+            "init(height) scales the table by its height, as Glorot's initializer does, so fresh "
+            "rows would start too large. Give it a fixed scale, as in initializers.normal(0.01)."
+        )
+
+
+def _floats(closed: ClosedJaxpr, wanted: list[bool]) -> list[float]:
+    """The floating-point literals that the wanted outputs are made from."""
+    live = opened(closed)[0].replace(eqns=live_equations(closed, wanted))
+    atoms = (atom for eqn in nested_equations(live) for atom in eqn.invars)
+    values = (np.asarray(atom.val) for atom in atoms if isinstance(atom, Literal))
+    return [float(x) for x in values if x.ndim == 0 and jnp.issubdtype(x.dtype, jnp.floating)]
