@@ -1,6 +1,7 @@
 """Argument checks and dtype rules that every op shares."""
 
 import contextlib
+import operator
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -122,6 +123,12 @@ def as_ids(value: ArrayLike, name: str) -> jax.Array:
             f"{name} must hold integers, got {ids.dtype}. Cast it with .astype(jnp.int32)."
         )
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+def as_size(value: int, name: str, most: int) -> int:
+    if not 0 < (size := operator.index(value)) <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {size}.")
+    return size
 
 
 def check_not_negative(value: object, name: str, nan_ok: bool = False) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from .._arrays import as_ids, check_not_negative
+from .._arrays import as_ids, as_size, check_not_negative
 from ..kernels import MAX_HEIGHT
 
 
@@ -83,10 +83,8 @@ def interleave_ids(ids: ArrayLike, rows: int) -> jax.Array:
     >>> tfl.distribute.interleave_ids(jnp.array([0, 1, 2, 3, -1]), 1000).tolist()
     [0, 480, 240, 720, -1]
     """
-    if not 0 < (rows := operator.index(rows)) <= MAX_HEIGHT:
-        raise ValueError(f"rows must be from 1 to {MAX_HEIGHT}, got {rows}.")
+    rows = as_size(rows, "rows", MAX_HEIGHT)
     ids = as_ids(ids, "ids")
-    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
     # Stored tables depend on this. Ids are dealt to blocks of rows, in the order of the blocks'
     # numbers read backwards in binary, which always fills the widest gap. The last few stay.
     bits = rows.bit_length() * 2 // 3

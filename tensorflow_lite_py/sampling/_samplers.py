@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_ids, as_values, check_not_negative, concrete, promoting
+from .._arrays import as_ids, as_size, as_values, check_not_negative, concrete, promoting
 from ._distinct import draw_distinct
 from ._distributions import Distribution, LogUniform, Tabulated, Uniform
 
@@ -147,12 +146,9 @@ def _size(value: Any, name: str) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be static, but is traced. Close over it, or mark it static.")
     try:
-        size = operator.index(value)
+        return as_size(value, name, kernels.MAX_HEIGHT)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}.") from None
-    if not 0 < size <= kernels.MAX_HEIGHT:
-        raise ValueError(f"{name} must be from 1 to {kernels.MAX_HEIGHT}, got {size}.")
-    return size
 
 
 def _as_key(key: Any) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import as_values, concrete, is_array
+from .._arrays import as_size, as_values, concrete, is_array
 from .._hashing import scrambled
 from ..kernels import MAX_HEIGHT
 
@@ -63,8 +63,7 @@ def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
     >>> tfl.hash_ids(tfl.id_keys([2**40 + 5, 5, None]), 1000).tolist()
     [114, 207, -1]
     """
-    if not 0 < (rows := operator.index(rows)) <= MAX_HEIGHT:
-        raise ValueError(f"rows must be from 1 to {MAX_HEIGHT}, got {rows}.")
+    rows = as_size(rows, "rows", MAX_HEIGHT)
     if not 0 <= (seed := operator.index(seed)) < 2**32:
         raise ValueError(f"seed must be from 0 to 2**32 - 1, got {seed}.")
     return _hashed(as_keys(keys), rows, seed)

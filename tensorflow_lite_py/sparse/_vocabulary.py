@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_values, promoting
+from .._arrays import as_size, as_values, promoting
 from . import _buckets
 from ._buckets import Buckets
 from ._keys import as_keys
@@ -53,8 +53,7 @@ class Vocabulary:
     min_count: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 < operator.index(self.rows) <= _MAX_ROWS:
-            raise ValueError(f"rows must be from 1 to {_MAX_ROWS}, got {self.rows}.")
+        as_size(self.rows, "rows", _MAX_ROWS)
         if not 0 < operator.index(self.min_count) < 2**30:
             raise ValueError(f"min_count must be from 1 to 2**30 - 1, got {self.min_count}.")
 
