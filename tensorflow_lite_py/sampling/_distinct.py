@@ -8,13 +8,11 @@ import numpy as np
 from jax import lax
 
 from .. import kernels
-from .._arrays import vary_over, varying_axes
+from .._arrays import vary_alike
 from ._distributions import Distribution
 from ._draws import fraction, random_words
 
 _LEAST_LIMIT_OF_A_ROUND = 4096
-
-State = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 
 def draw_distinct(
@@ -38,7 +36,7 @@ def _by_rejection(
 ) -> tuple[jax.Array, jax.Array]:
     padding = distribution.size
 
-    def one_round(state: State) -> State:
+    def one_round(state: list[jax.Array]) -> list[jax.Array]:
         rounds, ids, found, repeats = state
         drawn = distribution.draw(jax.random.fold_in(key, rounds), per_round)
         is_new = kernels.group_ids(jnp.concatenate([ids, drawn]), padding).ids[count:] != padding
@@ -46,12 +44,12 @@ def _by_rejection(
         # The slot at the end takes the draws that are not kept, or checkify would report them.
         slots = jnp.where(is_new, jnp.minimum(totals - 1, count), count)
         ids = jnp.pad(ids, (0, 1)).at[slots].set(drawn)[:count]
-        return rounds + 1, ids, totals[-1], repeats + jnp.sum(~is_new & (totals < count), dtype="f")
+        repeats += jnp.sum(~is_new & (totals < count), dtype="f")
+        return [rounds + 1, ids, totals[-1], repeats]
 
     start = jnp.uint32(0), jnp.full(count, padding, jnp.int32), jnp.int32(0), jnp.float32(0)
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves((key, distribution))))
-    start = jax.tree.map(lambda x: vary_over(x, axes), start)
-    _, ids, _, repeats = lax.while_loop(lambda state: state[2] < count, one_round, start)
+    varying = vary_alike(*start, key, *jax.tree.leaves(distribution))[: len(start)]
+    _, ids, _, repeats = lax.while_loop(lambda state: state[2] < count, one_round, varying)
     return ids, repeats
 
 

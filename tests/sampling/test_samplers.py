@@ -121,6 +121,20 @@ def test_a_unigram_is_an_argument_and_a_traced_wrong_label_is_nan():
         assert_close(actual, 6 * np.array([*p, np.nan])[labels])
 
 
+@pytest.mark.parametrize(
+    "sampler", [Unigram(np.ones(50)), partial(tfl.sampling.uniform, range_max=50)]
+)
+def test_each_device_may_draw_with_a_key_of_its_own(sampler):
+    def draw(keys):
+        return jax.vmap(lambda key: sampler(key, [0], 3).sampled_candidates)(keys)
+
+    keys = jax.random.split(KEY)
+    expected = draw(keys)
+    with jax.set_mesh(jax.make_mesh((2,), ("i",))):
+        on_each = jax.shard_map(draw, in_specs=jax.P("i"), out_specs=jax.P("i"))
+        assert jax.jit(on_each)(jax.device_put(keys, jax.P("i"))).tolist() == expected.tolist()
+
+
 uniform = partial(tfl.sampling.uniform, key=KEY, labels=[0], num_sampled=2, range_max=5)
 
 
