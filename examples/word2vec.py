@@ -120,9 +120,9 @@ def print_nearest(vectors: np.ndarray, ids: dict[str, int], shown: list[str]) ->
     units = centred / np.linalg.norm(centred, axis=1, keepdims=True)
     width = max(map(len, ["word", *shown]))
     print(f"{'word':<{width}}  nearest")
-    for word in shown:
-        ranked = np.argsort(-units @ units[ids[word]])
-        nearest = ranked[ranked != ids[word]][:NEIGHBOURS]
+    own = np.array([ids[word] for word in shown])
+    _, found = tfl.top_k(units[own], units, NEIGHBOURS, exclude=own)
+    for word, nearest in zip(shown, found.tolist(), strict=True):
         print(f"{word:<{width}}  {', '.join(words[i] for i in nearest)}")
 
 
