@@ -68,11 +68,8 @@ def test_sharded_tables_train_like_whole_ones(route, count, kind):
     assert_close(many, one, 1e-5, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("route", "kind"),
-    [(route, AxisType.Auto) for route in ("grad", "lazy", "row_sparse")]
-    + [("row_sparse", AxisType.Explicit)],
-)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("route", ["grad", "lazy", "row_sparse"])
 def test_traffic_and_temporaries_do_not_follow_the_table(route, kind):
     (grad, tx, wrap), mesh = ROUTES[route], mesh_of(4, kind)
 

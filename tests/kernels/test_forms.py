@@ -104,7 +104,8 @@ def test_grouping(every_form, case):
 def test_queues(every_form, case):
     if case.slots:
         homes, devices = case.ids(case.slots), min(case.height, 64)
-        check(every_form, _queue.queue_p, homes, devices=devices, capacity=case.slots // 8 + 1)
+        for capacity in 1, case.slots + 1:
+            check(every_form, _queue.queue_p, homes, devices=devices, capacity=capacity)
 
 
 def sum_arguments(case):
