@@ -3,17 +3,17 @@
 from . import _moved, _optional, distribute, losses, metrics, optimizers, sampling
 from .autodiff._grad import grad, value_and_grad
 from .autodiff._row_sparse import row_sparse
-from .autodiff.explain import explain
+from .autodiff.explain import ExplainReport, TableReport, explain
 from .ops._clip_by_norm import clip_by_average_norm, clip_by_global_norm, clip_by_norm, global_norm
 from .ops._clip_by_value import clip_by_value, clip_by_value_gradient
-from .ops._pooling import fractional_avg_pool, fractional_max_pool
+from .ops._pooling import FractionalPool, fractional_avg_pool, fractional_max_pool
 from .ops._top_k import top_k
 from .optimizers import sparse_apply_adagrad
 from .sparse._indexed_slices import IndexedSlices
 from .sparse._keys import hash_ids, id_keys
 from .sparse._lookup import embedding_bag, embedding_lookup
 from .sparse._reset import reset_rows
-from .sparse._vocabulary import Vocabulary
+from .sparse._vocabulary import Vocabulary, VocabularyState
 
 try:
     from .eager._get_variable import get_variable
@@ -30,16 +30,22 @@ except _optional.MISSING_HOOKS as _error:
     _optional.without_eager_mode(globals(), _error)
 _moved.keep_old_names()
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "ExplainReport",
+    "FractionalPool",
     "GradientTape",
     "IndexedSlices",
     "Optimizer",
     "Reuse",
     "StreamingMetric",
+    "TableReport",
     "Variable",
     "VariableGetter",
     "VariableStore",
     "Vocabulary",
+    "VocabularyState",
     "clip_by_average_norm",
     "clip_by_global_norm",
     "clip_by_norm",

@@ -2,6 +2,7 @@ import doctest
 import importlib
 import inspect
 import pkgutil
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,15 @@ def test_docstring_example(example, tmp_path, monkeypatch):
 
 
 PUBLIC = {
-    f"{module.__name__}.{name}": member
+    f"{module.__name__}.{name}": getattr(module, name)
     for module in (tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses)
     for name in module.__all__
-    if inspect.isfunction(member := getattr(module, name))
 }
+FUNCTIONS = {name: x for name, x in PUBLIC.items() if inspect.isfunction(x)}
+CLASSES = [x for x in PUBLIC.values() if inspect.isclass(x)]
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
     text, signature = inspect.getdoc(PUBLIC[name]), inspect.signature(PUBLIC[name])
     described = " ".join(line.partition(":")[0] for line in text.partition("Args:")[2].splitlines())
@@ -42,6 +44,53 @@ def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
 
 
 def test_a_public_class_has_a_docstring_of_its_own():
-    modules = tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses
-    members = (getattr(module, name) for module in modules for name in module.__all__)
-    assert [x for x in members if inspect.isclass(x) and not x.__doc__] == []
+    # Named tuples and dataclasses are given their signature as one.
+    assert [x for x in CLASSES if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
+
+
+def is_ours(x):
+    return (getattr(x, "__module__", None) or "").startswith(tfl.__name__)
+
+
+def classes_in(annotation):
+    outer = typing.get_origin(annotation) or annotation
+    inner = (x for argument in typing.get_args(annotation) for x in classes_in(argument))
+    return {outer, *inner} if inspect.isclass(outer) else set(inner)
+
+
+def resolved(annotation, owner):
+    text = getattr(annotation, "__forward_arg__", annotation)
+    if not isinstance(text, str):
+        return annotation
+    return eval(text, {x.__name__: x for x in CLASSES} | vars(inspect.getmodule(owner)))
+
+
+def result_of(function):
+    return resolved(function.__annotations__.get("return"), function)
+
+
+def results_of(cls):
+    """The types of a class's public fields, and of what its methods and properties return."""
+    for name, member in inspect.getmembers_static(cls):
+        member = member.fget if isinstance(member, property) else member
+        is_public = name == "__call__" or not name.startswith(("_", "tree_"))
+        if is_public and inspect.isfunction(member) and is_ours(member):
+            yield result_of(member)
+    if cls is not tfl.VocabularyState:  # its fields are private
+        fields = inspect.get_annotations(cls)
+        yield from (resolved(x, cls) for name, x in fields.items() if not name.startswith("_"))
+
+
+def test_every_class_that_a_public_name_returns_is_exported():
+    annotations = [*map(result_of, FUNCTIONS.values())]
+    annotations += [x for cls in CLASSES for x in results_of(cls)]
+    returned = set(filter(is_ours, set().union(*map(classes_in, annotations))))
+    assert {tfl.TableReport, tfl.metrics.AUCState, tfl.sampling.SampledValues} <= returned
+    assert returned - set(CLASSES) == set()
+
+
+def test_every_optimizer_state_is_exported():
+    """A transform's annotation does not name its state, so this looks at the definitions."""
+    modules = (m for m in MODULES if m.__name__.startswith(tfl.optimizers.__name__))
+    states = {x for m in modules for n, x in vars(m).items() if n.endswith("State") and is_ours(x)}
+    assert tfl.optimizers.FtrlState in states and states <= set(CLASSES)

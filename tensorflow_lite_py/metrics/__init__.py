@@ -2,17 +2,21 @@
 
 from ._auc import AUC
 from ._grouped import GroupedPrecision, GroupedRecall, PrecisionAtK, RecallAtK
+from ._histogram import Histogram as AUCState
 from ._mean import Mean
 from ._ranking import MRR, NDCG, MeanAveragePrecision
+from ._totals import Totals as MetricState
 
 __all__ = [
     "AUC",
     "MRR",
     "NDCG",
+    "AUCState",
     "GroupedPrecision",
     "GroupedRecall",
     "Mean",
     "MeanAveragePrecision",
+    "MetricState",
     "PrecisionAtK",
     "RecallAtK",
 ]

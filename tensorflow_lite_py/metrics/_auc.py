@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from .._arrays import check_not_negative, concrete, promoting
 from ..kernels import unsplit
 from . import _histogram
-from ._histogram import Histogram
+from ._histogram import Histogram as AUCState
 from ._metric import product_of, weight_factors
 from ._rows import as_reals
 
@@ -51,17 +51,17 @@ class AUC:
         """The value for one batch."""
         return self.compute(self.update(self.init(), probabilities, labels, weights))
 
-    def init(self) -> Histogram:
+    def init(self) -> AUCState:
         """The state in which nothing has been counted."""
         return _histogram.empty()
 
     def update(
         self,
-        state: Histogram,
+        state: AUCState,
         probabilities: ArrayLike,
         labels: ArrayLike,
         weights: ArrayLike | None = None,
-    ) -> Histogram:
+    ) -> AUCState:
         """Counts one more batch. A wrong probability or label raises, or if traced gives NaN.
 
         Args:
@@ -88,15 +88,15 @@ class AUC:
             return _add(state, np.where(is_high, 1 - given, given), is_high, marks, factors)
         return _add(state, given, False, marks, factors)
 
-    def compute(self, state: Histogram) -> jax.Array:
+    def compute(self, state: AUCState) -> jax.Array:
         """The metric's value, or 0 until both labels have been counted."""
         return _area(state)
 
-    def reset(self, state: Histogram) -> Histogram:
+    def reset(self, state: AUCState) -> AUCState:
         """The empty state, placed as `state` is."""
         return jax.tree.map(jnp.zeros_like, state)
 
-    def merge(self, a: Histogram, b: Histogram) -> Histogram:
+    def merge(self, a: AUCState, b: AUCState) -> AUCState:
         """The state that has seen the batches of both."""
         return _histogram.add(a, b)
 
@@ -137,12 +137,12 @@ def _check(probabilities: Any, labels: Any, factors: list[jax.Array]) -> None:
 @jax.jit
 @promoting()
 def _add(
-    state: Histogram,
+    state: AUCState,
     probabilities: jax.Array,
     is_flipped: jax.Array,
     labels: jax.Array,
     factors: list[jax.Array],
-) -> Histogram:
+) -> AUCState:
     """Where `is_flipped`, `probabilities` holds the complement."""
     probabilities = probabilities.astype(jnp.result_type(float))
     weights = product_of(factors, labels.shape)
@@ -157,7 +157,7 @@ def _add(
 
 @jax.jit
 @promoting()
-def _area(state: Histogram) -> jax.Array:
+def _area(state: AUCState) -> jax.Array:
     weights = _histogram.values(state)
     totals = weights.sum(1, keepdims=True)
     negatives, positives = weights / jnp.where(totals == 0, 1, totals)  # no product can overflow

@@ -15,7 +15,7 @@ from ..ops._selection import best_ids
 from . import _sets
 from ._metric import Metric
 from ._rows import check_has_rows, id_rows
-from ._totals import Totals
+from ._totals import Totals as MetricState
 
 
 class _SetMetric(Metric):
@@ -33,8 +33,12 @@ class _SetMetric(Metric):
         self.label_id = label_id
 
     def _add_batch(
-        self, state: Totals, predictions: jax.Array, targets: ArrayLike, weights: ArrayLike | None
-    ) -> Totals:
+        self,
+        state: MetricState,
+        predictions: jax.Array,
+        targets: ArrayLike,
+        weights: ArrayLike | None,
+    ) -> MetricState:
         targets = id_rows(targets, "targets", predictions.shape[:-1])
         counts = _counts(predictions, targets, self._counted, self.label_id)
         return self._add(state, counts, weights)
@@ -51,11 +55,11 @@ class _Recall(_SetMetric):
 class _OverIds(_SetMetric):
     def update(
         self,
-        state: Totals,
+        state: MetricState,
         predictions: ArrayLike,
         targets: ArrayLike,
         weights: ArrayLike | None = None,
-    ) -> Totals:
+    ) -> MetricState:
         """The state after one more batch.
 
         Args:
@@ -92,13 +96,13 @@ class _OverScores(_SetMetric):
 
     def update(
         self,
-        state: Totals,
+        state: MetricState,
         predictions: ArrayLike,
         targets: ArrayLike,
         weights: ArrayLike | None = None,
         *,
         exclude: ArrayLike | None = None,
-    ) -> Totals:
+    ) -> MetricState:
         """The state after one more batch, which predicts the `k` best-scored ids of each row.
 
         Args:

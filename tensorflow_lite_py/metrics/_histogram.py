@@ -19,8 +19,12 @@ _RUN = 8192  # a longer run of float32 additions to one bucket would drift
 
 
 class Histogram(NamedTuple):
-    """The weight of each label in each bucket. Users store this, so its layout is fixed."""
+    """The state of `AUC`: a pytree of 0.5 MB, with the weight of each label in each bucket.
 
+    Its fields are private. Stored states keep loading in later releases.
+    """
+
+    # Users store this, so its layout is fixed.
     leading: jax.Array  # float32[2, 31105]
     remainder: jax.Array  # what `leading` lost to rounding
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from ._metric import Metric
 from ._rows import as_reals
-from ._totals import Totals
+from ._totals import Totals as MetricState
 
 
 class Mean(Metric):
@@ -25,7 +25,9 @@ class Mean(Metric):
     def __init__(self, *, name: str = "mean", default_weights: ArrayLike | None = None) -> None:
         super().__init__(name, default_weights)
 
-    def update(self, state: Totals, values: ArrayLike, weights: ArrayLike | None = None) -> Totals:
+    def update(
+        self, state: MetricState, values: ArrayLike, weights: ArrayLike | None = None
+    ) -> MetricState:
         """Counts one more batch.
 
         Args:

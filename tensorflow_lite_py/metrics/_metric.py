@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from .._arrays import broadcasts_to, check_not_negative, is_inexact, promoting
 from . import _totals
-from ._totals import Totals
+from ._totals import Totals as MetricState
 
 
 class Metric:
@@ -22,7 +22,7 @@ class Metric:
     """
 
     _SUMS: ClassVar[int] = 2
-    update: Callable[..., Totals]
+    update: Callable[..., MetricState]
 
     def __init__(self, name: str, default_weights: ArrayLike | None = None) -> None:
         if default_weights is not None:
@@ -33,19 +33,19 @@ class Metric:
         """The value for one batch."""
         return self.compute(self.update(self.init(), *args, **kwargs))
 
-    def init(self) -> Totals:
+    def init(self) -> MetricState:
         """The state in which nothing has been counted."""
         return _totals.empty(self._SUMS)
 
-    def compute(self, state: Totals) -> jax.Array:
+    def compute(self, state: MetricState) -> jax.Array:
         """The metric's value, or 0 if nothing has been counted."""
         return _compute(self._value, state)
 
-    def reset(self, state: Totals) -> Totals:
+    def reset(self, state: MetricState) -> MetricState:
         """The empty state, placed as `state` is."""
         return jax.tree.map(jnp.zeros_like, state)
 
-    def merge(self, a: Totals, b: Totals) -> Totals:
+    def merge(self, a: MetricState, b: MetricState) -> MetricState:
         """The state that has seen the batches of both."""
         return _totals.add(a, b)
 
@@ -53,7 +53,9 @@ class Metric:
     def _value(sums: jax.Array) -> jax.Array:
         return jnp.where(sums[1] == 0, 0, sums[0] / jnp.where(sums[1] == 0, 1, sums[1]))
 
-    def _add(self, state: Totals, terms: Sequence[jax.Array], weights: ArrayLike | None) -> Totals:
+    def _add(
+        self, state: MetricState, terms: Sequence[jax.Array], weights: ArrayLike | None
+    ) -> MetricState:
         """`terms` has, for each sum, a number for each row. Unweighted counts add up exactly."""
         if len(terms) != self._SUMS:
             raise ValueError(f"{self.name} has {self._SUMS} sums, but got {len(terms)} terms.")
@@ -90,7 +92,7 @@ def _row_weights(value: ArrayLike, name: str, rows: tuple[int, ...]) -> jax.Arra
 
 @jax.jit
 @promoting()
-def _add(state: Totals, terms: Sequence[jax.Array], factors: list[jax.Array]) -> Totals:
+def _add(state: MetricState, terms: Sequence[jax.Array], factors: list[jax.Array]) -> MetricState:
     dtype = jnp.result_type(float)
     floats = jnp.stack([x.ravel().astype(dtype) for x in terms])
     if factors:
@@ -106,5 +108,5 @@ def _add(state: Totals, terms: Sequence[jax.Array], factors: list[jax.Array]) ->
 
 @partial(jax.jit, static_argnums=0)
 @promoting()
-def _compute(value: Callable[[jax.Array], jax.Array], state: Totals) -> jax.Array:
+def _compute(value: Callable[[jax.Array], jax.Array], state: MetricState) -> jax.Array:
     return value(_totals.values(state))

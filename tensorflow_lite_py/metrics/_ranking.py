@@ -12,7 +12,7 @@ from ..ops._over_rows import over_rows
 from . import _sets
 from ._metric import Metric
 from ._rows import check_has_rows, id_rows
-from ._totals import Totals
+from ._totals import Totals as MetricState
 
 # From each place's hit and rank, and each row's count of targets, to each row's value.
 RowValue = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -25,11 +25,11 @@ class _RankingMetric(Metric):
 
     def update(
         self,
-        state: Totals,
+        state: MetricState,
         predictions: ArrayLike,
         targets: ArrayLike,
         weights: ArrayLike | None = None,
-    ) -> Totals:
+    ) -> MetricState:
         """Counts one more batch. A row with no target is left out.
 
         Args:

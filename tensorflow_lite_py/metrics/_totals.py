@@ -12,8 +12,12 @@ Pair = tuple[jax.Array, jax.Array]  # a leading part and its remainder: about 48
 
 
 class Totals(NamedTuple):
-    """A row for each running sum. Users store this, so its layout is fixed."""
+    """The state of every metric but `AUC`: a pytree of running sums.
 
+    Its fields are private. Stored states keep loading in later releases.
+    """
+
+    # A row for each sum. Users store this, so its layout is fixed.
     limbs: jax.Array  # int32[sums, 4]: counts in base 2**16, with room to add 2**14 states
     weighted: jax.Array  # float32[sums, 2]: sums of floats, each a leading part and its remainder
 

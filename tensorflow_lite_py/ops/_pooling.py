@@ -21,7 +21,14 @@ _SPATIAL_AXES = {"NHWC": (1, 2), "NCHW": (2, 3)}
 
 
 class FractionalPool(NamedTuple):
-    """The pooled images, and the int32 boundaries of their cells from 0 to the axis's length."""
+    """The named tuple that both fractional pools return.
+
+    Attributes:
+        output: the pooled images, in the input's dtype.
+        row_pooling_sequence: int32 boundaries `b`, from 0 to the image's height. Cell `i` covers
+            `b[i]` to `b[i + 1] - 1`, and `b[i + 1]` too when cells overlap.
+        col_pooling_sequence: the same for the columns.
+    """
 
     output: jax.Array
     row_pooling_sequence: jax.Array

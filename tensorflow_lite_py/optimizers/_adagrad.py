@@ -24,7 +24,14 @@ from ..sparse._summands import Summands
 
 
 class SparseAdagradState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]  # steps taken, for schedules
+    """The state of `sparse_adagrad`.
+
+    Attributes:
+        count: the steps taken, for schedules.
+        sum_of_squares: the accumulators: one for each weight, or with `rowwise` for each row.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
     sum_of_squares: PyTree
 
 

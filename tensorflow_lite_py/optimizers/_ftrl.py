@@ -12,7 +12,15 @@ from ..sparse._indexed_slices import is_sparse
 
 
 class FtrlState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]  # steps taken, for schedules
+    """The state of `ftrl`.
+
+    Attributes:
+        count: the steps taken, for schedules.
+        sum_of_squares: each weight's sum of squared gradients.
+        linear: each weight's linear term, which the paper calls z.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
     sum_of_squares: PyTree
     linear: PyTree
 

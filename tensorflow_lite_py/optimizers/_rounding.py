@@ -24,6 +24,13 @@ _ODD = np.uint32(0x9E3779B1)
 
 
 class StochasticRoundingState(NamedTuple):
+    """The state of `stochastic_rounding`.
+
+    Attributes:
+        step: the steps taken, on which the random draws depend.
+        inner_state: the state of the wrapped transform.
+    """
+
     step: jax.Array
     inner_state: optax.OptState
 

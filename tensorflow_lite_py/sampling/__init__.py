@@ -1,5 +1,5 @@
 """Candidate samplers, which draw the negatives for `tfl.losses`."""
 
-from ._samplers import Unigram, log_uniform, uniform
+from ._samplers import SampledValues, Unigram, log_uniform, uniform
 
-__all__ = ["Unigram", "log_uniform", "uniform"]
+__all__ = ["SampledValues", "Unigram", "log_uniform", "uniform"]

@@ -20,7 +20,13 @@ _LEAST_PROBABILITY = 1e-30  # float32 could not count the tries that a rarer id 
 
 
 class SampledValues(NamedTuple):
-    """The ids that were drawn, and how often each label and each of them is expected in a draw."""
+    """The named tuple that a sampler returns, and that the sampled losses take.
+
+    Attributes:
+        sampled_candidates: int32 `[num_sampled]`, the ids drawn. The whole batch shares them.
+        true_expected_count: float32, how often each label is expected in a draw.
+        sampled_expected_count: the same for each id drawn.
+    """
 
     sampled_candidates: jax.Array
     true_expected_count: jax.Array

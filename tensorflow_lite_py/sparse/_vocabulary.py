@@ -26,6 +26,12 @@ class Candidates(NamedTuple):
 
 
 class VocabularyState(NamedTuple):
+    """Which key has which row. It is a pytree: save it in the same checkpoint as the table.
+
+    It takes 12 bytes a row, or 28 with a `min_count` above 1. `state.table.keys[:, row]` is the
+    key that has that row, or padding. The other fields are private.
+    """
+
     step: jax.Array
     table: Buckets
     candidates: Candidates | None  # None if every key is admitted at once

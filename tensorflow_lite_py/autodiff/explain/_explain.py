@@ -19,10 +19,10 @@ from .._steps import Step, trace_step
 from .._survey import Lookup, Survey, arguments_of
 from ._blame import LAZY_HELPS
 from ._costs import Costs
-from ._report import Report
+from ._report import Report as ExplainReport
 
 
-def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> ExplainReport:
     """Says what `row_sparse` makes of `step`, without running it. Print the result.
 
     Args:
@@ -47,7 +47,9 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     return explain_traced(traced, lazy, donated)
 
 
-def explain_traced(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> Report:
+def explain_traced(
+    traced: Step, lazy: bool, donated: Sequence[bool] | None = None
+) -> ExplainReport:
     report = _report(traced, lazy, donated)
     if lazy or not any(table.source for table in report.tables):
         return report
@@ -64,7 +66,7 @@ def explain_traced(traced: Step, lazy: bool, donated: Sequence[bool] | None = No
     return dataclasses.replace(report, tables=tuple(tables))
 
 
-def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> Report:
+def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> ExplainReport:
     rewritten = trace(lambda inputs: run_rewritten(traced, inputs, lazy), traced.inputs)
     inputs, names = arguments_of(traced.jaxpr), [x.name for x in traced.layout.inputs]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
@@ -79,7 +81,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
         for name, x, given in zip(names, inputs, donated or (), strict=False)
         if not given and x.family in updated
     ]
-    return Report(tuple(reports), tuple(copied), kernels.describe(), lazy)
+    return ExplainReport(tuple(reports), tuple(copied), kernels.describe(), lazy)
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:

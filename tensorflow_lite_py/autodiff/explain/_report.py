@@ -5,22 +5,45 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TableReport:
+    """What a step costs for one of its tables.
+
+    Attributes:
+        path: where the table is among the step's arguments.
+        rows_touched: an upper bound, because duplicate ids are not known before run time.
+        rows: the table's row count. For a stack, that of all its tables.
+        sparse: whether the step reads and writes only the touched rows.
+        small: whether the table was left dense because that is cheaper.
+        source: the op and the line of code that made the table dense, if any.
+        remedy: what to change to make it sparse.
+        slow_writes: the step is sparse, but XLA passes over the whole table to write a row. That
+            happens to bfloat16 on the CPU before JAX 0.12, without the C++ kernels.
+    """
+
     path: str
-    rows_touched: int  # at most: duplicates are not known before run time
+    rows_touched: int
     rows: int
     sparse: bool
-    small: bool = False  # left dense because that is cheaper
+    small: bool = False
     source: str | None = None
     remedy: str | None = None
-    slow_writes: bool = False  # the step is sparse, but XLA passes over the table to write a row
+    slow_writes: bool = False
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `explain` returns. Printed, it is a table followed by any remedies.
+
+    Attributes:
+        tables: an entry for each argument whose rows the step looks up.
+        copied: the paths of arguments whose rows are written, but that are not donated.
+        kernels: whether the row kernels run as C++ or in XLA, and why.
+        lazy: whether the step is wrapped with `lazy=True`.
+    """
+
     tables: tuple[TableReport, ...]
-    copied: tuple[str, ...]  # arguments whose rows are written, but that are not donated
-    kernels: str | None = None  # the form in which the row kernels run, and why
-    lazy: bool = False  # the step is wrapped with `lazy=True`
+    copied: tuple[str, ...]
+    kernels: str | None = None
+    lazy: bool = False
 
     def __repr__(self) -> str:
         if not self.tables:
