@@ -16,20 +16,23 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
-    """The same function with the same results, at a cost that follows the rows it touches.
+    """Makes a training step read and write only the table rows that it looks up.
 
     Wrap a step written with `jax.grad` and stock optax, then jit it and donate the parameters and
     the optimizer state: `jax.jit(tfl.row_sparse(step), donate_argnums=(0, 1))`.
 
     Args:
-        step: pure, but for changes to Flax NNX objects. What cannot stay sparse runs dense.
-        strict: raise a `ValueError` with the text of `explain` for a dense table that is not small.
-        lazy: for optimizers that move every row, like Adam. The rows looked up get what `step`
-            gives them, in each table and in its optimizer's state, and the others keep their bits.
-            A table that `explain` calls dense may get the plain step's result instead.
+        step: a pure function, except that it may change Flax NNX objects. A table that cannot
+            stay sparse is updated densely.
+        strict: raise a `ValueError`, with the text of `explain`, if a table is dense for any
+            reason but its small size.
+        lazy: for optimizers that move every row, like Adam. The rows looked up get the update
+            that `step` gives them, in each table and in its optimizer's state. All other rows
+            stay unchanged. A table that `explain` calls dense may get the plain update instead.
 
     Returns:
-        A function that takes and gives what `step` does.
+        A function with the arguments and results of `step`. Without `lazy`, the results are equal
+        up to rounding.
 
     >>> def step(table, ids):
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)

@@ -60,7 +60,7 @@ class _OverIds(_SetMetric):
         targets: ArrayLike,
         weights: ArrayLike | None = None,
     ) -> MetricState:
-        """The state after one more batch.
+        """Counts one more batch, and returns the new state.
 
         Args:
             state: from `init` or an earlier `update`.
@@ -103,7 +103,7 @@ class _OverScores(_SetMetric):
         *,
         exclude: ArrayLike | None = None,
     ) -> MetricState:
-        """The state after one more batch, which predicts the `k` best-scored ids of each row.
+        """Counts the `k` best-scored ids of each row of a batch, and returns the new state.
 
         Args:
             state: from `init` or an earlier `update`.

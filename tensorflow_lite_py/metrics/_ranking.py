@@ -95,7 +95,9 @@ class MRR(_RankingMetric):
 
 
 class MeanAveragePrecision(_RankingMetric):
-    """The mean, over all of a row's targets, of the precision at its rank; 0 for one missed.
+    """The precision at each hit, summed and divided by the row's number of targets.
+
+    It divides by all of the targets, as Rax does, and not by `min(k, targets)`.
 
     Args:
         name, default_weights: as in `NDCG`.

@@ -15,11 +15,12 @@ from ._operand import Operand
 
 
 def clip_by_norm(x: Any, clip_norm: ArrayLike, axes: int | Sequence[int] | None = None) -> Any:
-    """`x · min(1, clip_norm / ‖x‖)`.
+    """Scales `x` down until its L2 norm is at most `clip_norm`: `x · min(1, clip_norm / ‖x‖)`.
 
     Args:
         x: an array or an `IndexedSlices` of floats.
-        clip_norm: a scalar, or one limit for each norm.
+        clip_norm: a scalar, or one limit for each norm, such as `[rows]` or `[rows, 1]` with
+            `axes=1`.
         axes: those that each norm is taken over. By default, all.
 
     Returns:
@@ -90,7 +91,7 @@ def clip_by_global_norm(
     Args:
         tree: a pytree of arrays and `IndexedSlices`.
         clip_norm: a scalar.
-        use_norm: stands in for `global_norm(tree)`, if you already have it.
+        use_norm: used and returned in place of `global_norm(tree)`, if you already have it.
 
     Returns:
         The clipped tree, and the unclipped norm. An inf or NaN anywhere makes every leaf NaN.

@@ -18,9 +18,15 @@ Triple = tuple[jax.Array, jax.Array, jax.Array]
 def clip_by_value(x: Any, clip_value_min: ArrayLike, clip_value_max: ArrayLike) -> Any:
     """`max(min(x, clip_value_max), clip_value_min)`, with `clip_by_value_gradient` as its VJP.
 
+    Second derivatives work in reverse mode. `jax.jvp` and `jax.jacfwd` do not work on it directly.
+
     Args:
-        x: an array, or an `IndexedSlices` if the bounds hold 0, the value of its untouched rows.
-        clip_value_min, clip_value_max: they broadcast to `x`.
+        x: an array, or an `IndexedSlices`. For that, the bounds must include 0, the value of its
+            untouched rows. Other bounds raise; if traced, they make touched rows of floats NaN.
+        clip_value_min: it broadcasts to `x`, but may not enlarge it. For no bound, pass an
+            infinity. For integer `x`, it must be whole, and saturates to that dtype.
+        clip_value_max: likewise. If it is under the minimum, the call raises; if either bound is
+            traced, the result is the minimum.
 
     Returns:
         The same kind as `x`.

@@ -50,26 +50,29 @@ def fractional_avg_pool(
     """Shrinks images by a ratio that need not be whole, averaging over randomly sized cells.
 
     An axis of `n` elements is cut into `m = floor(n / ratio)` cells, each `n // m` wide or one
-    more. All images and channels share the cuts. Integer means are rounded toward zero.
+    more. The division is in float32, as in TensorFlow, so 18 at ratio 1.2 gives 14. All images and
+    channels share the cuts. Only `x` and `key` may be traced.
 
-    >>> x = jnp.ones((8, 28, 28, 3))
-    >>> fractional_avg_pool(x, 1.44, key=jax.random.key(0)).output.shape
-    (8, 19, 19, 3)
+    Float means are summed in at least float32. Integer means are exact, then rounded toward zero.
+    An inf or NaN affects only the cells that hold it.
 
     Args:
-        x: Floats or integers of rank 4.
-        pooling_ratio: One number, `(rows, cols)`, or four numbers in the order of `data_format`
+        x: floats or integers of rank 4. The batch or the channels may be empty.
+        pooling_ratio: one number, `(rows, cols)`, or four numbers in the order of `data_format`
             with 1 for the batch and the channels. Each lies between 1 and its axis's length.
-        key: A JAX random key to draw the cuts from. Give this or `deterministic=True`.
-        pseudo_random: Space the wide cells evenly from a random offset, instead of shuffling them.
-        overlapping: Let each cell also hold the first row and column of the next.
-        deterministic: Use the cuts that TensorFlow's raw op makes from `seed` and `seed2`.
-        seed: The first seed; needs `deterministic=True`.
-        seed2: The second seed; needs `deterministic=True`.
-        data_format: `"NHWC"` or `"NCHW"`.
+        key: a JAX random key to draw the cuts from. Give this or `deterministic=True`.
+        pseudo_random: space the wide cells evenly from a random offset, instead of shuffling them.
+        overlapping: let each cell also hold the first row and column of the next.
+        deterministic: use the cuts that TensorFlow's raw op makes from `seed` and `seed2`.
+        seed, seed2: an integer, taken modulo 2⁶⁴. It needs `deterministic=True`.
+        data_format: `"NHWC"`, or `"NCHW"`, which is slower on the CPU.
 
     Returns:
         The named tuple `(output, row_pooling_sequence, col_pooling_sequence)`.
+
+    >>> x = jnp.ones((8, 28, 28, 3))
+    >>> tfl.fractional_avg_pool(x, 1.44, key=jax.random.key(0)).output.shape
+    (8, 19, 19, 3)
     """
     seeds = _seeds(key, deterministic, seed, seed2)
     return _pool(
@@ -101,7 +104,7 @@ def fractional_max_pool(
         The named tuple `(output, row_pooling_sequence, col_pooling_sequence)`.
 
     >>> x = jnp.arange(5).reshape(1, 1, 5, 1)
-    >>> pooled = fractional_max_pool(x, (1, 1.5), deterministic=True, seed=1, seed2=2)
+    >>> pooled = tfl.fractional_max_pool(x, (1, 1.5), deterministic=True, seed=1, seed2=2)
     >>> pooled.col_pooling_sequence.tolist(), pooled.output.ravel().tolist()
     ([0, 1, 3, 5], [0, 2, 4])
     """

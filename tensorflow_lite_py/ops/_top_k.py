@@ -22,14 +22,20 @@ def top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` rows of a table that have the largest dot products with each query.
 
-    It is exact, and never holds all the scores. Ties go to the lower id, and NaN ranks as -inf.
+    It is exact, and never holds all the scores. Ties go to the lower id, on any number of devices.
+    A NaN score ranks as -inf and is returned as NaN. A row that scores -inf is still a candidate.
+
+    Products use JAX's highest precision. For 16-bit input they are summed and ranked in float32,
+    and only the returned scores are rounded. The scores' gradient is that of a lookup of the rows
+    found, so the table's stays sparse.
 
     Args:
         queries: `[..., width]` floats.
         table: `[rows, width]` floats. It may be a Variable, or split over devices.
-        k: how many rows to find for each query.
+        k: how many rows to find for each query; a static integer from 1 to `rows`.
         exclude: ids that are never returned: `[..., e]`, or `[...]` for one for each query. Give
-            the leading axes a size of 1 to share them. Negative ids are padding.
+            the leading axes a size of 1 to share them. Negative ids, and ids past the table, are
+            padding.
 
     Returns:
         Scores and int32 ids, each `[..., k]`, best first. If fewer than `k` rows are left, the

@@ -49,12 +49,15 @@ def sparse_adagrad(
     See Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic
     Optimization" (2011).
 
+    It works in `optax.chain`, `optax.inject_hyperparams`, Flax's `TrainState` and `nnx.Optimizer`.
+    Like optax's own transforms, it ignores extra arguments to `update`.
+
     Args:
         learning_rate: a number, or a schedule of the step count.
         initial_accumulator_value: where `acc` starts. It is kept in at least float32.
         eps: added under the root.
         update_slots: if false, `acc` is read but never changed.
-        rowwise: keep one accumulator for each row, fed the mean of the row's squares.
+        rowwise: keep one accumulator for each row of every leaf, fed the mean of its squares.
 
     Returns:
         A transform whose update for an `IndexedSlices` is one too.

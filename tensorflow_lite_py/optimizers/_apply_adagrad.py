@@ -32,10 +32,13 @@ def sparse_apply_adagrad(
     use_locking: bool = False,
     epsilon: ArrayLike | None = None,
 ) -> tuple[Any, Any]:
-    """For each `i` in order: `accum[indices[i]] += grad[i]²`, then
+    """TensorFlow's `ResourceSparseApplyAdagrad`, in which duplicates apply one after another.
+
+    For each `i` in order: `accum[indices[i]] += grad[i]²`, then
     `var[indices[i]] -= lr · grad[i] / (√accum[indices[i]] + epsilon)`.
 
-    On arrays it is pure, so always atomic. A `jit` that donates both updates them in place.
+    On arrays it is pure, and a `jit` that donates both updates them in place. Variables are always
+    updated in place.
 
     Args:
         var: `[rows, ...]`.

@@ -35,13 +35,17 @@ def ftrl(
     l2_shrinkage: ArrayLike = 0.0,
     beta: ArrayLike = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Keras's `Ftrl`. Inside `lazy`, it is TensorFlow's sparse one.
+    """FTRL-Proximal, as in Keras's `Ftrl`.
 
-    A step sets each weight from its state alone, so by itself it resets the untouched rows too.
+    A step sets each weight from its state alone, so the first step sets every untouched row to 0.
+    For a table, use `lazy(ftrl(...))`. That is TensorFlow's `ResourceSparseApplyFtrlV2`, with
+    duplicates summed first.
+
     See McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
 
     Args:
-        learning_rate: a number, or a schedule of the step count. At 0, nothing changes.
+        learning_rate: a number, or a schedule of the step count. A step at a rate of 0 changes
+            neither the weights nor the sums, where Keras gives NaN.
         learning_rate_power: 0 or less. The rate is scaled by the sum of squares to this power.
         initial_accumulator_value: where the sum of squares starts.
         l1: a penalty that makes small weights exactly 0.

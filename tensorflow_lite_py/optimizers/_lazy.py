@@ -18,9 +18,9 @@ from ._state_layout import held_gradients, row_layout
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`inner`, run on only the rows that each `IndexedSlices` names.
+    """Runs an optax transform on only the rows that each `IndexedSlices` names.
 
-    Untouched rows and their state keep their bits, so `lazy(optax.adam(1e-3))` is lazy Adam: its
+    Untouched rows and their state stay unchanged, so `lazy(optax.adam(1e-3))` is lazy Adam: its
     moments decay only when their row is touched, which differs from dense Adam. Dense leaves get
     plain `inner`, in the same call, so a global norm covers every leaf.
     Masks see a table's real shape, but a norm or a mean of it, as in LAMB, sees the touched rows.

@@ -38,10 +38,10 @@ class StochasticRoundingState(NamedTuple):
 def stochastic_rounding(
     inner: optax.GradientTransformation, *, seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
-    """`inner` in float32, with each 16-bit weight rounded up or down so as to be right on average.
+    """Runs a transform in float32, and rounds each 16-bit weight up or down at random.
 
-    A bfloat16 weight of 1.0 ignores any step under 0.002. See Gupta et al., "Deep Learning with
-    Limited Numerical Precision" (2015).
+    Rounded to nearest, a bfloat16 weight of 1.0 ignores any step under 0.002. Random rounding has
+    no such bias. See Gupta et al., "Deep Learning with Limited Numerical Precision" (2015).
 
     Args:
         inner: any transform that `sparse` takes. It sees float32, so has float32 state.

@@ -15,7 +15,7 @@ from ..sparse._indexed_slices import is_batched, is_sparse
 
 
 def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`inner`, for gradients that may hold `IndexedSlices`.
+    """Lets an optax transform take gradients that hold `IndexedSlices`.
 
     An update stays an `IndexedSlices`, and costs only its rows, wherever the arithmetic allows:
     scaling, schedules, clipping, SGD and Adagrad do. Momentum and weight decay move every row, so

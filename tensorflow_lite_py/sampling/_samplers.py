@@ -41,9 +41,9 @@ def uniform(
     Args:
         key: a JAX random key. Use a new one for each step.
         labels: the true ids, of any shape. They do not change what is drawn.
-        num_sampled: how many ids to draw.
-        range_max: the number of ids.
-        unique: whether to draw on until the ids are distinct.
+        num_sampled: how many ids to draw; static.
+        range_max: the number of ids; static, and at most 2³¹ − 2.
+        unique: whether to draw again after a repeat, so that the ids are distinct.
 
     Returns:
         `(sampled_candidates, true_expected_count, sampled_expected_count)`: int32 `[num_sampled]`,
@@ -67,9 +67,9 @@ def log_uniform(
     Args:
         key: a JAX random key. Use a new one for each step.
         labels: the true ids, of any shape. They do not change what is drawn.
-        num_sampled: how many ids to draw.
-        range_max: the number of ids.
-        unique: whether to draw on until the ids are distinct.
+        num_sampled: how many ids to draw; static.
+        range_max: the number of ids; static, and at most 2³¹ − 2.
+        unique: whether to draw again after a repeat, so that the ids are distinct.
 
     Returns:
         `(sampled_candidates, true_expected_count, sampled_expected_count)`, as `uniform` does.
@@ -86,15 +86,14 @@ def log_uniform(
 class Unigram:
     """A sampler that draws each id in proportion to `count ** distortion`.
 
-    Make it once: that takes a sort of the counts, and it then holds 12 bytes for each id. It is a
-    pytree, so a large one can be an argument of a jitted step, and not a constant in it.
+    Make it once, outside `jit`: that sorts the counts, and it then holds 12 bytes for each id. It
+    is a pytree. Pass a large one to the step as an argument, or it is compiled in as a constant.
 
     Args:
-        counts: one number for each id, in any order. An id whose count is 0 is never drawn.
+        counts: one number for each id, in any order. An id whose count is 0, or whose probability
+            is under 1e-30, is never drawn and cannot be a label in a loss. So add 1 to the counts
+            if any id can occur.
         distortion: 1 follows the counts, 0 is uniform, and word2vec uses 0.75.
-
-    Returns:
-        A callable, `sampler(key, labels, num_sampled, *, unique=True)`.
 
     >>> sampler = tfl.sampling.Unigram([9, 0, 1], distortion=0.5)
     >>> sampler(jax.random.key(0), [0, 1, 2], 4, unique=False).true_expected_count.tolist()

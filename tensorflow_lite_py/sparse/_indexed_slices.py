@@ -32,12 +32,16 @@ class _NamesTheRemedy(type):
 class IndexedSlices(metaclass=_NamesTheRemedy):
     """An array that is zero except in a few rows: `zeros(dense_shape).at[indices].add(values)`.
 
-    Axes that `vmap` or `scan` add in front of `values` and `indices` are batch axes.
+    It is a pytree. Axes that `vmap` or `scan` add in front of `values` and `indices` are batch
+    axes.
+
+    `s + s`, `s - s`, `-s`, `scalar * s` and `s / scalar` give an `IndexedSlices`. `dense + s` and
+    `dense - s` give an array, which under `jit` is written in place if `dense` is donated.
 
     Args:
         values: one row for each index.
         indices: a vector of row ids. Duplicates add up, and `dense_shape[0]` marks a padding slot.
-        dense_shape: `[rows, ...]`.
+        dense_shape: `[rows, ...]`, with fewer than 2³¹ − 1 rows.
 
     >>> s = tfl.IndexedSlices(jnp.array([3.0, 4.0]), jnp.array([1, 1]), (3,))
     >>> s.to_dense().tolist()
@@ -75,16 +79,19 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
 
     @property
     def values(self) -> jax.Array:
+        """The rows, `[n, ...]`."""
         self._check_whole()
         return self._values
 
     @property
     def indices(self) -> jax.Array:
+        """The id of each row, int32 `[n]`."""
         self._check_whole()
         return unseal(self._sealed, self._dense_shape[0])
 
     @property
     def dense_shape(self) -> tuple[int, ...]:
+        """The shape of the table."""
         return self._dense_shape
 
     @property
@@ -95,9 +102,11 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the values."""
         return self.values.dtype
 
     def to_dense(self) -> jax.Array:
+        """The array that this stands for."""
         return _to_dense(summands(self), self.shape)
 
     def coalesce(self) -> IndexedSlices:
@@ -111,6 +120,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         return with_values(merged, merged.values.astype(self.dtype))
 
     def astype(self, dtype: DTypeLike) -> IndexedSlices:
+        """Sums duplicates, then casts the values."""
         if self.dtype == dtype:
             return self
         merged = self.coalesce()  # rounding does not distribute over a sum

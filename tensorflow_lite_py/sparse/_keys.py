@@ -23,11 +23,13 @@ _PADDING = 2**64 - 1
 def id_keys(ids: Any) -> np.ndarray:
     """Turns raw ids into keys, on the host. They are the same on every platform, in every release.
 
-    An integer's key is its own 64 bits. A string's is the 8-byte BLAKE2b hash of its UTF-8.
+    An integer's key is its own 64 bits, so a negative int64 shares one with the uint64 of the same
+    bits. A string's is the 8-byte BLAKE2b hash of its UTF-8, so `"007"`, `"7"` and `7` are three
+    keys. Bytes have the key of the text that they encode.
 
     Args:
-        ids: strings or integers, in nested lists or a NumPy, pandas or Arrow array. A missing
-            value is padding, and so is the integer -1.
+        ids: strings or integers, in nested lists or a NumPy, pandas or Arrow array. `None`, NaN,
+            `pd.NA`, a masked or null entry and the integer -1 are padding. Other floats raise.
 
     Returns:
         uint32 `[*ids.shape, 2]`: the high word, then the low one.

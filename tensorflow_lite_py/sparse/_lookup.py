@@ -41,7 +41,9 @@ def embedding_lookup(
     padding_id: int | None = None,
     max_norm: ArrayLike | None = None,
 ) -> jax.Array:
-    """`table[ids]`, where a wrong id is loud: it raises if concrete, and reads NaN if traced.
+    """`table[ids]`, with padding and a check of the ids.
+
+    An id out of range raises. If it is traced, as under `jit`, its row reads as NaN.
 
     Args:
         table: `[rows, ...]`.
@@ -75,8 +77,11 @@ def embedding_bag(
     """Looks up bags of ids and combines each bag into one row. An empty bag gives zeros.
 
     With weights `w`, `"sum"` is `Σ w·row`, `"mean"` divides that by `Σ w`, and `"sqrtn"` divides
-    it by `√(Σ w²)`. `"max"` takes no weights, and gives each column's gradient to its first
-    maximum.
+    it by `√(Σ w²)`; a divisor of 0 gives zeros. `"max"` takes no weights. It counts NaN as the
+    largest value, and gives each column's gradient to its first maximum.
+
+    `max_norm`, `"max"` and `segment_ids` hold a row in memory for every id. Padded bags otherwise
+    do not.
 
     Args:
         table: `[rows, ...]` floats.
@@ -85,7 +90,8 @@ def embedding_bag(
         combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`.
         padding_id: an id that is left out of its bag.
         segment_ids: `[n]`, the bag of each id, in any order.
-        num_segments: the number of bags. Needed when `segment_ids` is traced.
+        num_segments: the number of bags. Needed when `segment_ids` is traced; ids whose
+            traced segment is out of range are then left out.
         max_norm: rows with a larger L2 norm are scaled down to it before they are combined.
 
     Returns:

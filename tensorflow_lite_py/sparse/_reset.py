@@ -15,7 +15,7 @@ from .._jaxprs import bind, live_equations, nested_equations, opened, trace, wal
 
 
 def reset_rows(tree: PyTree, rows: ArrayLike, init: Callable[[int], PyTree]) -> PyTree:
-    """Gives some rows of a table, and of its optimizer's state, their starting values.
+    """Resets some rows of a table, and of its optimizer's state, to their initial values.
 
     Args:
         tree: any pytree of arrays, such as `(params, optimizer_state)`.

@@ -39,7 +39,9 @@ class VocabularyState(NamedTuple):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Gives each key a row of its own, inside a jitted step. Holds only settings.
+    """Gives each key a row of its own, inside a jitted step.
+
+    The object holds only settings; you carry the state that `init` makes.
 
     A key hashes to a bucket of 32 rows. If that is full, it replaces the key there that was seen
     longest ago, but never one of its own batch. Donate the state, and a step costs only its keys.
@@ -77,11 +79,15 @@ class Vocabulary:
     def update(
         self, state: VocabularyState, keys: ArrayLike
     ) -> tuple[jax.Array, jax.Array, VocabularyState]:
-        """Counts a batch of keys, and admits and evicts.
+        """Counts a batch of keys, gives rows to new ones, and evicts old ones to make room.
+
+        Args:
+            state: from `init` or an earlier `update`.
+            keys: from `id_keys`.
 
         Returns:
-            What `lookup` now gives; a vector of the rows that got a new key, among -1s, to pass to
-            `reset_rows`; and the new state.
+            `(ids, fresh, state)`. `ids` is what `lookup` now gives. `fresh` is a vector of the rows
+            that got a new key, padded with -1; pass it to `reset_rows`.
         """
         if (self._checked(state).candidates is None) != (self.min_count == 1):
             raise ValueError(

@@ -23,15 +23,15 @@ from ._report import Report as ExplainReport
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> ExplainReport:
-    """Says what `row_sparse` makes of `step`, without running it. Print the result.
+    """Reports which of a step's tables stay sparse under `row_sparse`, without running it.
 
     Args:
         step: wrapped or not, or under `pmap`. Pass the jitted step to have its donation checked.
         args, kwargs: its arguments. Arrays may be `jax.ShapeDtypeStruct`s.
 
     Returns:
-        For each table that the step looks up: the rows touched and held, whether it is sparse,
-        and if not, the line that made it dense and the remedy.
+        A report to print. It gives each table's touched rows and whether it is sparse. For a
+        dense one, it gives the line that made it so and the remedy.
 
     >>> def step(table, ids):
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
