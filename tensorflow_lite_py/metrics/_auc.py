@@ -11,7 +11,7 @@ from .._arrays import check_not_negative, concrete, promoting
 from ..kernels import unsplit
 from . import _histogram
 from ._histogram import Histogram as AUCState
-from ._metric import product_of, weight_factors
+from ._metric import product_of, refusing_batches, weight_factors
 from ._rows import as_reals
 
 _BAD_PROBABILITY = (
@@ -27,8 +27,19 @@ _BAD_LABEL = (
 class AUC:
     """The chance that a positive example has a higher probability than a negative one.
 
-    A tie counts as half, and so does a pair in one bucket. Buckets are at most 0.1% as wide as the
-    distance to 0 or 1 down to 0.002, 0.4% down to 3e-8, and 3% down to 1e-38.
+    That is the area under the ROC curve. The state is a histogram whose buckets narrow towards 0
+    and towards 1, so there are no thresholds to choose. A pair in one bucket is a tie, and counts
+    as half.
+
+    | Distance to the nearer of 0 and 1 | A bucket's width, as a share of that distance |
+    |---|---|
+    | Above 0.002 | At most 0.1% |
+    | Down to 3e-8 | 0.4% |
+    | Down to 1e-38 | 3% |
+
+    A model whose outputs all fall in a few buckets, such as 0.5 ± 0.0001, reads nearer to 0.5 than
+    it should. Float64 probabilities near 1 stay apart even without x64, unless your own `jit`
+    rounds them first.
 
     Args:
         name: what a `StreamingMetric` calls it.
@@ -67,7 +78,7 @@ class AUC:
         Args:
             state: from `init` or an earlier `update`.
             probabilities: from 0 to 1, of any shape.
-            labels: 0 or 1, one for each probability.
+            labels: 0 or 1, one for each probability. A last axis of size 1 is dropped from either.
             weights: a scalar, or one for each probability. They multiply the default weights.
                 An example of weight 0 is padding, and may hold anything.
 
@@ -88,16 +99,17 @@ class AUC:
             return _add(state, np.where(is_high, 1 - given, given), is_high, marks, factors)
         return _add(state, given, False, marks, factors)
 
+    @refusing_batches
     def compute(self, state: AUCState) -> jax.Array:
         """The metric's value, or 0 until both labels have been counted."""
         return _area(state)
 
     def reset(self, state: AUCState) -> AUCState:
-        """The empty state, placed as `state` is."""
+        """The empty state, on the same devices as `state`."""
         return jax.tree.map(jnp.zeros_like, state)
 
     def merge(self, a: AUCState, b: AUCState) -> AUCState:
-        """The state that has seen the batches of both."""
+        """Combines two states into one that counts the batches of both."""
         return _histogram.add(a, b)
 
 

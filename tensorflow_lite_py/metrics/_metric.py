@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, ClassVar
+from functools import partial, wraps
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,24 @@ from jax.typing import ArrayLike
 from .._arrays import broadcasts_to, check_not_negative, is_inexact, promoting
 from . import _totals
 from ._totals import Totals as MetricState
+
+Compute = TypeVar("Compute", bound=Callable[..., jax.Array])
+
+
+def refusing_batches(compute: Compute) -> Compute:
+    """In other libraries `compute` takes a batch, so say what it takes here."""
+
+    @wraps(compute)
+    def checked(self: Any, state: Any = None, *batch: Any, **named: Any) -> jax.Array:
+        if batch or named or not hasattr(state, "_fields"):  # every state is a named tuple
+            raise TypeError(
+                "compute takes only a state, from init or update, but got "
+                f"{'a batch' if batch or named else type(state).__name__}. For the value of one "
+                "batch, call the metric itself: metric(predictions, targets)."
+            )
+        return compute(self, state)
+
+    return cast(Compute, checked)
 
 
 class Metric:
@@ -37,16 +55,17 @@ class Metric:
         """The state in which nothing has been counted."""
         return _totals.empty(self._SUMS)
 
+    @refusing_batches
     def compute(self, state: MetricState) -> jax.Array:
         """The metric's value, or 0 if nothing has been counted."""
         return _compute(self._value, state)
 
     def reset(self, state: MetricState) -> MetricState:
-        """The empty state, placed as `state` is."""
+        """The empty state, on the same devices as `state`."""
         return jax.tree.map(jnp.zeros_like, state)
 
     def merge(self, a: MetricState, b: MetricState) -> MetricState:
-        """The state that has seen the batches of both."""
+        """Combines two states into one that counts the batches of both."""
         return _totals.add(a, b)
 
     @staticmethod

@@ -66,3 +66,10 @@ def test_mean_takes_booleans_and_refuses_what_it_would_spoil():
         mean([1j])
     with pytest.raises(ValueError, match="does not fit"):
         mean(np.array([2**40]))
+
+
+def test_compute_given_a_batch_says_so(case):
+    metric, batch, _ = case
+    for arguments in batch, batch[:1]:
+        with pytest.raises(TypeError, match=r"only a state.*call the metric itself"):
+            metric.compute(*arguments)
