@@ -17,6 +17,7 @@ from .sparse._vocabulary import Vocabulary, VocabularyState
 
 try:
     from .eager._get_variable import get_variable
+    from .eager._keras_variables import keras_variables
     from .eager._optimizer import Optimizer
     from .eager._scopes import Reuse, VariableGetter, variable_scope
     from .eager._store import VariableStore
@@ -24,7 +25,7 @@ try:
     from .eager.checkpoints._checkpoint import restore_checkpoint, save_checkpoint
     from .eager.checkpoints._folders import latest_checkpoint
     from .eager.tape._tape import GradientTape
-    from .eager.variables._function import function
+    from .eager.variables._function import Function, function
     from .eager.variables._variable import Variable
 except _optional.MISSING_HOOKS as _error:
     _optional.without_eager_mode(globals(), _error)
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExplainReport",
     "FractionalPool",
+    "Function",
     "GradientTape",
     "IndexedSlices",
     "Optimizer",
@@ -63,6 +65,7 @@ __all__ = [
     "grad",
     "hash_ids",
     "id_keys",
+    "keras_variables",
     "latest_checkpoint",
     "losses",
     "metrics",

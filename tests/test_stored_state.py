@@ -160,3 +160,11 @@ def test_pickles_that_name_the_packages_of_eager_mode():
 )
 def test_a_pickled_reference_to_a_public_name(module, name):
     assert pickle.loads(f"ctensorflow_lite_py.{module}\n{name}\n.".encode()) is getattr(tfl, name)
+
+
+def test_a_constraint_and_a_metrics_collections():
+    """Stored with `abs` as the constraint, and after the metric saw 1 and 2."""
+    stored = unpickled("eager_v2.pickle")
+    tfl.Optimizer(optax.sgd(1.0)).apply_gradients([(np.float32([4, 1]), stored["variable"])])
+    assert stored["variable"].tolist() == [3, 1]
+    assert (stored["metric"]([6.0]), stored["metric"].values_collections) == (3, ("mine",))

@@ -9,7 +9,7 @@ from ..eager._scopes import VariableGetter
 from ..eager.variables._access import move
 from ..eager.variables._placement import default_placement, placing
 from ..eager.variables._variable import Variable, cell_of
-from ._reduction import Reduction, check_reduction
+from ._reduction import Reduction, as_reduction
 from ._replicas import Mirrored, ReplicaLocal, as_mesh
 
 
@@ -22,15 +22,14 @@ class ReductionVariableGetter(VariableGetter):
         reduction: kept as `self.reduction`.
     """
 
-    def __init__(self, reduction: Reduction) -> None:
-        check_reduction(reduction)
-        self.reduction = reduction
+    def __init__(self, reduction: Reduction | str) -> None:
+        self.reduction = as_reduction(reduction)
 
 
 class _PlacingGetter(ReductionVariableGetter):
     _placement: type[Mirrored] | type[ReplicaLocal]
 
-    def __init__(self, reduction: Reduction, mesh: Mesh | None = None) -> None:
+    def __init__(self, reduction: Reduction | str, mesh: Mesh | None = None) -> None:
         super().__init__(reduction)
         self._mesh = None if mesh is None else as_mesh(mesh)
 

@@ -18,14 +18,29 @@ ADDS_REPLICAS = "sum_over_replicas"  # labels the equations of a `Reduction.SUM`
 
 
 class Reduction(enum.Enum):
-    """`FIRST` takes replica 0's value."""
+    """How the replicas' values combine. `FIRST` takes replica 0's.
+
+    Wherever one is expected, its name serves too, in either case: `"SUM"` or `"mean"`.
+    """
 
     SUM = "sum"
     MEAN = "mean"
     FIRST = "first"
 
 
-def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTree:
+_BY_NAME = {**Reduction.__members__, "ONLY_FIRST_REPLICA": Reduction.FIRST}  # as in TensorFlow
+
+
+def as_reduction(reduction: object) -> Reduction:
+    found = _BY_NAME.get(reduction.upper()) if isinstance(reduction, str) else reduction
+    if not isinstance(found, Reduction):
+        raise TypeError(
+            f"reduction must be Reduction.SUM, .MEAN or .FIRST, or one's name; got {reduction!r}."
+        )
+    return found
+
+
+def all_reduce(tree: PyTree, reduction: Reduction | str, axis_name: Hashable) -> PyTree:
     """Combines each leaf over a mapped axis.
 
     Under `shard_map`, the gradient of a replicated input is already summed over the replicas, so
@@ -43,7 +58,7 @@ def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTre
     >>> jax.vmap(reduce, axis_name="replicas")(jnp.array([1.0, 3.0])).tolist()
     [2.0, 2.0]
     """
-    check_reduction(reduction)
+    reduction = as_reduction(reduction)
 
     def reduce_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Gradient:
         leaf = leaf if is_sparse(leaf) else jnp.asarray(leaf)
@@ -60,11 +75,6 @@ def all_reduce(tree: PyTree, reduction: Reduction, axis_name: Hashable) -> PyTre
 
     with labelled(ADDS_REPLICAS) if reduction is Reduction.SUM else contextlib.nullcontext():
         return jax.tree.map_with_path(reduce_leaf, tree, is_leaf=is_sparse)
-
-
-def check_reduction(reduction: object) -> None:
-    if not isinstance(reduction, Reduction):
-        raise TypeError(f"reduction must be Reduction.SUM, .MEAN or .FIRST, got {reduction!r}.")
 
 
 def _reduce_dense(x: jax.Array, reduction: Reduction, axis_name: Hashable) -> jax.Array:

@@ -41,6 +41,9 @@ class Mirrored(Placement):
     def for_sums(self) -> Placement:
         return ReplicaLocal.over(self.sharding.mesh, Reduction.SUM)
 
+    def for_seeds(self) -> Placement:
+        return dataclasses.replace(self, reduction=Reduction.FIRST)
+
 
 @dataclasses.dataclass(frozen=True)
 class ReplicaLocal(Placement):
@@ -117,10 +120,16 @@ class ReplicaFrame(Frame):
                 f"them. Watch jax.lax.pcast(x, {self._mesh.axis_names[0]!r}, to='varying') instead."
             )
 
-    def agreed(self, cell: Cell, operand: PyTree) -> PyTree:
+    def agreed(self, cell: Cell, operand: PyTree, reducible: bool) -> PyTree:
         placement = cell.placement
         if not isinstance(placement, Mirrored) or placement.reduction is None:
             return operand
+        if not reducible and placement.reduction is not Reduction.FIRST:
+            raise ValueError(
+                f"Writes to {cell.label} combine by {placement.reduction}, which of the scatter "
+                "methods suits only scatter_add and scatter_sub. Make it with Reduction.FIRST, "
+                "or write it outside run."
+            )
         return self._reduced(operand, placement.reduction)
 
     def summed(self, tree: PyTree) -> PyTree:
@@ -131,6 +140,9 @@ class ReplicaFrame(Frame):
             return self._reduced(leaf, Reduction.SUM) if varies else leaf
 
         return jax.tree.map(total, tree, is_leaf=is_sparse)
+
+    def replica_index(self) -> jax.Array:
+        return jax.lax.axis_index(*self._axes)
 
     def adds_up(self, cell: Cell) -> bool:
         return is_local(cell)

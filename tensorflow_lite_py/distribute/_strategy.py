@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from numpy.lib.array_utils import normalize_axis_index
 
-from .._arrays import Arrays, PyTree, check_arguments_fit, is_array
+from .._arrays import Arrays, PyTree, as_values, check_arguments_fit, is_array, is_inexact, widen
 from .._splices import splice_tree
 from ..eager.variables import _tracing
 from ..eager.variables._access import peek_stored, writing
@@ -22,7 +24,7 @@ from ..eager.variables._placement import placing
 from ..eager.variables._staging import Staged, stage
 from ..eager.variables._variable import is_variable
 from ..sparse._indexed_slices import is_sparse
-from ._reduction import Reduction, check_reduction
+from ._reduction import Reduction, as_reduction
 from ._replicas import (
     Mirrored,
     ReplicaFrame,
@@ -45,7 +47,7 @@ class MirroredStrategy:
 
     >>> strategy = tfl.distribute.MirroredStrategy()
     >>> sums = strategy.run(jnp.sum, jnp.arange(8.0))
-    >>> strategy.reduce(tfl.distribute.Reduction.SUM, sums).item()
+    >>> strategy.reduce("SUM", sums).item()
     28.0
     """
 
@@ -55,23 +57,27 @@ class MirroredStrategy:
 
     @property
     def num_replicas(self) -> int:
+        """The number of devices in the mesh."""
         return self.mesh.size
 
-    def scope(self, reduction: Reduction | None = None) -> AbstractContextManager[None]:
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """TensorFlow's name for `num_replicas`."""
+        return self.num_replicas
+
+    def scope(self, reduction: Reduction | str | None = None) -> AbstractContextManager[None]:
         """Variables made in the block are mirrored, and streaming metrics count per replica.
 
         Args:
             reduction: how the replicas' operands of a write in `run` combine. With `None`, a write
                 that could differ between them raises. Optimizers always sum gradients.
         """
-        if reduction is not None:
-            check_reduction(reduction)
+        reduction = None if reduction is None else as_reduction(reduction)
         return placing(Mirrored.over(self.mesh, reduction))
 
-    def replica_local_scope(self, reduction: Reduction) -> AbstractContextManager[None]:
+    def replica_local_scope(self, reduction: Reduction | str) -> AbstractContextManager[None]:
         """Variables made in the block have a value for each replica, reduced when read outside."""
-        check_reduction(reduction)
-        return placing(ReplicaLocal.over(self.mesh, reduction))
+        return placing(ReplicaLocal.over(self.mesh, as_reduction(reduction)))
 
     def run(self, fn: Callable[..., PyTree], /, *args: Any, **kwargs: Any) -> PyTree:
         """Calls `fn` on every replica, compiled as by `tfl.function`.
@@ -83,9 +89,28 @@ class MirroredStrategy:
             raise TypeError(f"fn must be callable, got {fn!r}.")
         return self._compiled(fn, args, kwargs)
 
-    def reduce(self, reduction: Reduction, x: PyTree) -> PyTree:
-        """Combines a result of `run` over its leading axis."""
-        check_reduction(reduction)
+    def replica_key(self, key: jax.Array) -> jax.Array:
+        """Inside `run`, a random key of this replica's own, made from one that they all share.
+
+        >>> strategy = tfl.distribute.MirroredStrategy()
+        >>> draw = lambda key: jax.random.uniform(strategy.replica_key(key))
+        >>> len(set(strategy.run(draw, jax.random.key(0)).tolist())) == strategy.num_replicas
+        True
+        """
+        if not isinstance(frame := current_frame(), ReplicaFrame):
+            raise RuntimeError("Call replica_key inside the function that strategy.run runs.")
+        return jax.random.fold_in(as_values(key), frame.replica_index())
+
+    def reduce(self, reduction: Reduction | str, x: PyTree, axis: int | None = None) -> PyTree:
+        """Combines a result of `run` over the replicas.
+
+        Args:
+            reduction: how their values combine.
+            x: a pytree from `run`.
+            axis: an axis of one replica's value to sum or average over as well, such as 0 for a
+                loss for each example.
+        """
+        reduction = as_reduction(reduction)
         if isinstance(current_frame(), ReplicaFrame):
             raise RuntimeError("reduce takes the result of run. Inside run, use all_reduce.")
         for path, leaf in jax.tree.leaves_with_path(x):
@@ -95,7 +120,18 @@ class MirroredStrategy:
                     f"{self.num_replicas} replicas, as a result of run does; got shape "
                     f"{jnp.shape(leaf)}."
                 )
-        return combine(x, self.mesh, reduction)
+        if axis is None:
+            return combine(x, self.mesh, reduction)
+        along = partial(self._reduce_along, reduction, axis)
+        return jax.tree.map(along, x, is_leaf=is_sparse)
+
+    def _reduce_along(self, reduction: Reduction, axis: int, x: jax.Array) -> jax.Array:
+        if reduction is Reduction.FIRST or is_sparse(x):
+            raise ValueError("axis goes with the SUM or the MEAN of arrays. Pass axis=None.")
+        axis = normalize_axis_index(axis, x.ndim - 1, "Of one replica's value")
+        total = combine(widen(x), self.mesh, reduction)
+        total = total.sum(axis) if reduction is Reduction.SUM else total.mean(axis)
+        return total.astype(x.dtype) if is_inexact(x) else total
 
     def _run(self, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:
         frame = current_frame()

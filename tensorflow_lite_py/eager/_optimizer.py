@@ -24,7 +24,7 @@ from .variables._frame import current_frame, eagerly
 from .variables._function import Function
 from .variables._placement import ANYWHERE, Placement, placing
 from .variables._tracing import StandIn
-from .variables._variable import Variable, cell_of, cells_of, is_variable
+from .variables._variable import Variable, cell_of, cells_of, is_variable, refuse_keras
 
 _BUILDING = threading.RLock()
 
@@ -85,7 +85,8 @@ class Optimizer:
         if not gradients:
             raise ValueError(
                 "Every gradient is None, so the loss depends on none of these Variables. Compute "
-                "the whole loss inside the tape's block, with jax.numpy rather than NumPy."
+                "the whole loss inside the tape's block, with jax.numpy rather than NumPy. For a "
+                "Keras model, call tfl.keras_variables(model) before that block."
             )
         # The step locks the Variables together with their state, in the one safe order.
         with writing(cells_of(variables), list(gradients.values()), extra_args, lock=False):
@@ -154,6 +155,10 @@ class _Step:
 
         has_rows = any(map(is_sparse, gradients.values()))
         moved, new_slots = _bare_or_sparse(step, self._tx) if has_rows else step(self._tx)
+        for variable, name in self.keys.items():
+            if variable.constraint is not None and name in moved:
+                moved[name] = variable.constraint(moved[name].astype(variable.dtype))
+                cells[name].check_shape(moved[name], "The constraint's result")
         new = {}
         for cell, key, before, after in [
             *((cell, key, params[key], moved[key]) for key, cell in cells.items() if key in moved),
@@ -212,6 +217,7 @@ def _distinct(variables: Iterable[object]) -> list[Variable]:
     seen: dict[Variable, None] = {}
     for variable in variables:
         if not is_variable(variable):
+            refuse_keras(variable)
             raise TypeError(
                 f"An optimizer updates Variables, got {type(variable).__name__}. Pairs are "
                 "(gradient, variable), in that order."

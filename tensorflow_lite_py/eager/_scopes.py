@@ -5,30 +5,20 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-import enum
-from collections.abc import Callable, Iterator
+import functools
+import inspect
+from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any
 
-from jax import Device
-from jax.sharding import Sharding
+import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from ._creation import CachingDevice, Getter, Reuse, find_or_make
 from ._names import joined
-from ._store import Regularizer
+from ._store import Regularizer, VariableStore, current_store
 from .variables._variable import Variable
-
-Getter = Callable[..., Variable]
-Location: TypeAlias = Device | Sharding | None
-CachingDevice: TypeAlias = Location | Callable[[str], Location]
-
-
-class Reuse(enum.Enum):
-    """Whether `get_variable` may make a Variable, return one that exists, or do either."""
-
-    CREATE_NEW_ONLY = "create_new_only"
-    REUSE_EXISTING_ONLY = "reuse_existing_only"
-    REUSE_OR_CREATE_NEW = "reuse_or_create_new"
 
 
 class VariableGetter(abc.ABC):
@@ -37,12 +27,20 @@ class VariableGetter(abc.ABC):
     Getters stack, the innermost first, and run only when a Variable is made. Each gets the full
     name and the resolved arguments, and usually hands them, changed, to `underlying_getter`.
 
+    Called directly, with no `underlying_getter`, an instance makes the Variable itself. It takes
+    the name as given, ignores the scopes, and joins the open store if there is one.
+
     >>> def frozen(name, *, underlying_getter, **options):
     ...     return underlying_getter(name, **options | {"trainable": False})
     >>> with tfl.VariableStore(), tfl.variable_scope("encoder", getter=frozen):
     ...     tfl.get_variable("kernel", shape=(2, 2)).trainable
     False
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if inspect.isfunction(vars(cls).get("__call__")):
+            cls.__call__ = _standing_alone(cls.__call__)  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def __call__(
@@ -58,7 +56,20 @@ class VariableGetter(abc.ABC):
         collections: tuple[str, ...],
         caching_device: CachingDevice,
         underlying_getter: Getter,
-    ) -> Variable: ...
+    ) -> Variable:
+        """Gives the Variable. `underlying_getter` defaults each argument to the one given here."""
+
+
+def _standing_alone(call: Getter) -> Getter:
+    @functools.wraps(call)
+    def wrapper(self: VariableGetter, name: str, *args: Any, **options: Any) -> Variable:
+        if args or options.get("underlying_getter") is not None:
+            return call(self, name, *args, **options)
+        options.pop("underlying_getter", None)
+        store = current_store() or VariableStore()
+        return find_or_make(store, [functools.partial(call, self)], name, **options)
+
+    return wrapper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +79,7 @@ class Scope:
     getters: tuple[Getter, ...] = ()  # outermost first
     initializer: Any = None
     regularizer: Regularizer | None = None
+    dtype: DTypeLike = jnp.float32
 
     def child(
         self,
@@ -76,6 +88,7 @@ class Scope:
         getter: Getter | None,
         initializer: Any,
         regularizer: Regularizer | None,
+        dtype: DTypeLike | None,
     ) -> Scope:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}.")
@@ -94,6 +107,7 @@ class Scope:
             self.getters if getter is None else (*self.getters, getter),
             self.initializer if initializer is None else initializer,
             self.regularizer if regularizer is None else regularizer,
+            self.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype),
         )
 
 
@@ -113,19 +127,24 @@ def variable_scope(
     getter: Getter | None = None,
     initializer: Any = None,
     regularizer: Regularizer | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Iterator[None]:
     """Prefixes names in the block with `name/`, and sets the defaults of `get_variable`.
 
     Args:
         name: joined to the enclosing scope's.
-        reuse, initializer, regularizer: as in `get_variable`. `None` inherits.
+        reuse: as in `get_variable`. Here and below, `None` inherits.
         getter: stacks on those of the enclosing scopes.
+        initializer: as in `get_variable`.
+        regularizer: as in `get_variable`.
+        dtype: that of a new Variable which is given neither a dtype nor an array to start from.
 
     >>> with tfl.VariableStore(), tfl.variable_scope("layer"):
     ...     tfl.get_variable("bias", shape=()).name
     'layer/bias'
     """
-    token = _CURRENT.set(current_scope().child(name, reuse, getter, initializer, regularizer))
+    scope = current_scope().child(name, reuse, getter, initializer, regularizer, dtype)
+    token = _CURRENT.set(scope)
     try:
         yield
     finally:

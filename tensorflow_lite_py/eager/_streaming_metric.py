@@ -26,24 +26,32 @@ class StreamingMetric:
     Args:
         metric: any object with `init()`, `update(state, ...)` and `compute(state)`.
         variables_collections: made inside a store, the collections that its Variables join.
-        values_collections, updates_collections, resets_collections: those that its `result`,
-            `update` and `reset` methods join, so that one loop reads or resets every metric.
+        values_collections: those that its `result` method joins, so one loop reads every metric.
+        updates_collections: those that its `update` method joins.
+        resets_collections: those that its `reset` method joins.
+
+    Each argument can be read back as an attribute.
 
     >>> precision = tfl.StreamingMetric(tfl.metrics.GroupedPrecision())
     >>> precision.update([[1, 2]], [[1, 2]])
-    >>> precision.update([[3, 4]], [[3, 5]])
-    >>> precision.result().item()
+    >>> precision([[3, 4]], [[3, 5]]).item()
     0.75
     """
+
+    # Also what a pickle reads back that holds no names.
+    variables_collections: tuple[str, ...] = ("metric_variables",)
+    values_collections: tuple[str, ...] = ("metric_values",)
+    updates_collections: tuple[str, ...] = ("metric_updates",)
+    resets_collections: tuple[str, ...] = ("metric_resets",)
 
     def __init__(
         self,
         metric: Any,
         *,
-        variables_collections: Iterable[str] = ("metric_variables",),
-        values_collections: Iterable[str] = ("metric_values",),
-        updates_collections: Iterable[str] = ("metric_updates",),
-        resets_collections: Iterable[str] = ("metric_resets",),
+        variables_collections: Iterable[str] = variables_collections,
+        values_collections: Iterable[str] = values_collections,
+        updates_collections: Iterable[str] = updates_collections,
+        resets_collections: Iterable[str] = resets_collections,
     ) -> None:
         if isinstance(metric, type) or not all(
             callable(getattr(metric, method, None)) for method in ("init", "update", "compute")
@@ -52,12 +60,12 @@ class StreamingMetric:
                 "metric must be an object with init, update and compute, like "
                 f"tfl.metrics.GroupedPrecision(); got {metric!r}."
             )
-        for_variables = collection_names(variables_collections, "variables_collections")
-        methods = [
-            (collection_names(values_collections, "values_collections"), self.result),
-            (collection_names(updates_collections, "updates_collections"), self.update),
-            (collection_names(resets_collections, "resets_collections"), self.reset),
-        ]
+        self.variables_collections = collection_names(
+            variables_collections, "variables_collections"
+        )
+        self.values_collections = collection_names(values_collections, "values_collections")
+        self.updates_collections = collection_names(updates_collections, "updates_collections")
+        self.resets_collections = collection_names(resets_collections, "resets_collections")
         self.metric, store = metric, current_store()
         self.name = joined(current_scope().name, getattr(metric, "name", None) or "metric")
         if store is not None:
@@ -80,12 +88,19 @@ class StreamingMetric:
         if store is not None:
             _store.metric_names(store).append(self.name)
             for name, variable in zip(names, self._variables, strict=True):
-                _store.add(store, name, variable, for_variables)
-            for collections, method in methods:
-                _store.join(store, collections, method)
+                _store.add(store, name, variable, self.variables_collections)
+            _store.join(store, self.values_collections, self.result)
+            _store.join(store, self.updates_collections, self.update)
+            _store.join(store, self.resets_collections, self.reset)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        """Calls `update`, and returns the new `result`."""
+        self.update(*args, **kwargs)
+        return self.result()
 
     @property
     def variables(self) -> list[Variable]:
+        """The Variables that hold the metric's state."""
         return list(self._variables)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
@@ -109,13 +124,12 @@ class StreamingMetric:
     def result(self) -> jax.Array:
         """The value over everything counted since the last `reset`, by every replica."""
         frame = current_frame()
-        with locked(
-            () if frame else cells_of(self._variables)
-        ):  # so that no update is seen half done
+        with locked(() if frame else cells_of(self._variables)):  # no update is seen half done
             state = self._state()
         return self.metric.compute(frame.summed(state) if frame else state)
 
     def reset(self) -> None:
+        """Forgets everything that was counted."""
         with writing(cells_of(self._variables), lock=False):
             self._assign(self.metric.init())
 

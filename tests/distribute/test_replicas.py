@@ -158,7 +158,7 @@ def test_reduction_getters_can_be_subclassed_and_stacked():
     with pytest.raises(TypeError, match="abstract"):
         ReductionVariableGetter(Reduction.SUM)
     with pytest.raises(TypeError, match=r"Reduction\.SUM"):
-        MirroredVariableGetter("sum")
+        MirroredVariableGetter("total")
 
 
 PROCESS = """

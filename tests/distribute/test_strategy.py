@@ -271,6 +271,20 @@ def test_the_padding_that_the_error_shows_works():
     assert strategy.reduce(Reduction.SUM, sums) == 36
 
 
+def test_each_replica_draws_from_its_own_key():
+    strategy, key = strategy_of(4), jax.random.key(3)
+    masks = strategy.run(lambda k: jax.random.bernoulli(strategy.replica_key(k), 0.5, (64,)), key)
+    assert len(np.unique(masks, axis=0)) == strategy.num_replicas_in_sync == 4
+    np.testing.assert_array_equal(
+        masks[2], jax.random.bernoulli(jax.random.fold_in(key, 2), 0.5, (64,))
+    )
+
+
+def test_a_mean_over_examples_is_summed_in_float32():
+    losses = jnp.full((2, 3), 6e4, jnp.float16)
+    assert strategy_of(2).reduce("mean", losses, axis=-1) == losses[0, 0]
+
+
 def test_misuse_is_explained():
     strategy, x = strategy_of(2), jnp.ones(2)
     table = tfl.Variable(shard_table(START[0], strategy.mesh))
@@ -287,7 +301,10 @@ def test_misuse_is_explained():
         (lambda: strategy.run(lambda: strategy.run(jnp.sum, x)), RuntimeError, "another run"),
         (lambda: jax.jit(lambda: strategy.run(jnp.sum, x))(), RuntimeError, "tfl.function"),
         (lambda: strategy.reduce(Reduction.SUM, jnp.ones(3)), ValueError, "2 replicas"),
-        (lambda: strategy.reduce("sum", x), TypeError, "Reduction.SUM"),
+        (lambda: strategy.reduce("max", x), TypeError, "Reduction.SUM"),
+        (lambda: strategy.reduce("sum", x, axis=0), ValueError, "one replica's value"),
+        (lambda: strategy.reduce("first", x[:, None], axis=0), ValueError, "SUM or the MEAN"),
+        (lambda: strategy.replica_key(jax.random.key(0)), RuntimeError, "inside"),
         (lambda: MirroredStrategy(jax.make_mesh((1, 1), ("a", "b"))), ValueError, "one axis"),
     ]:
         with pytest.raises(error, match=message):

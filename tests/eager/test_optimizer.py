@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -169,3 +170,20 @@ def test_a_compiled_step_traces_the_update_once(tx, attempts):
     trained(optax.GradientTransformation(tx.init, update), tfl.function)
     jax.effects_barrier()
     assert (seen, len(printed)) == (attempts, 3)
+
+
+@pytest.mark.parametrize("compiler", [lambda f: f, tfl.function], ids=["eager", "compiled"])
+def test_a_constraint_follows_each_step_that_has_a_gradient(compiler):
+    at_most_five = functools.partial(jnp.minimum, 5)
+    table, idle = (tfl.Variable(START["table"], constraint=at_most_five) for _ in range(2))
+    optimizer, gradient = tfl.Optimizer(optax.sgd(1.0)), gradients(0)["table"]
+    compiler(lambda: optimizer.apply_gradients([(gradient, table), (None, idle)]))()
+    np.testing.assert_array_equal(table, np.minimum(START["table"] - gradient.to_dense(), 5))
+    np.testing.assert_array_equal(idle, START["table"])
+
+
+def test_a_constraint_that_changes_the_shape_changes_nothing():
+    free, bad = tfl.Variable(START["bias"]), tfl.Variable(START["bias"], constraint=jnp.sum)
+    with pytest.raises(ValueError, match="constraint's result has shape"):
+        tfl.Optimizer(optax.sgd(1.0)).apply_gradients((jnp.ones(2), v) for v in (free, bad))
+    assert free.tolist() == bad.tolist() == [1, 1]

@@ -226,3 +226,23 @@ def test_a_getter_that_fails_leaves_no_metric_behind():
         with pytest.raises(KeyError):
             tfl.get_variable("w", shape=(), getter=getter)
         assert tfl.StreamingMetric(tfl.metrics.GroupedRecall()).name == "grouped_recall"
+
+
+def test_a_getter_called_alone_makes_the_variable():
+    class Frozen(tfl.VariableGetter):
+        def __call__(self, name, *, underlying_getter, **options):
+            return underlying_getter(name, **options | {"trainable": False})
+
+    alone = Frozen()("v", initializer=[2.0])
+    assert (alone.name, alone.tolist(), alone.trainable) == ("v", [2], False)
+    with tfl.VariableStore() as store:
+        assert Frozen()("w", shape=[3]) is get_variable("w")
+    assert list(store.state()) == ["w"]
+
+
+def test_calling_a_metric_updates_it_and_its_collections_are_read_back(store):
+    mean = tfl.StreamingMetric(tfl.metrics.Mean(), values_collections=["mine"])
+    assert [mean([1.0, 2.0]), tfl.function(mean)(jnp.array([6.0])), mean.result()] == [1.5, 3, 3]
+    assert (mean.values_collections, mean.resets_collections) == (("mine",), ("metric_resets",))
+    assert store.collection(*mean.updates_collections) == [mean.update]
+    assert store.collection(*mean.variables_collections)[0] is mean.variables[0]

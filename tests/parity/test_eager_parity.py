@@ -89,6 +89,43 @@ def made_on_the_first_call(on):
     return [accumulate(on.array(X)), accumulate(on.array(3 * X)), *made]
 
 
+def row_writes(on):
+    rows = on.lib.IndexedSlices(on.array(X[::-1] * 3), on.array([2, 0, 2]), (3, 2))
+    written = [
+        getattr(on.lib.Variable(X), f"scatter_{how}")(rows)
+        for how in ("update", "sub", "min", "max", "mul", "div")
+    ]
+    places = on.lib.Variable(X).scatter_nd_update([[2, 1], [0, 0]], [7.0, 8.0])
+    whole = on.lib.Variable([7, -7], dtype="int32")
+    whole.scatter_div(on.lib.IndexedSlices(on.array([2, 2]), on.array([0, 1]), (2,)))
+    return [v.read_value() for v in (*written, places, whole)]
+
+
+def watching_by_hand(on):
+    first, unwatched, last = (on.lib.Variable(X * scale) for scale in (1, 2, 3))
+    with on.lib.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([last, first])
+        y = first.sparse_read([2, 0, 2]) * unwatched * last
+    return [*tape.watched_variables(), *tape.gradient(y, [first, unwatched, last])]
+
+
+def reset_midway(on):
+    v, forgotten = on.lib.Variable(X), on.lib.Variable(2 * X)
+    with on.lib.GradientTape() as tape:
+        y = v * forgotten
+        tape.reset()
+        y = y * v
+    return [*tape.watched_variables(), *tape.gradient(y, [v, forgotten])]
+
+
+def jacobians_by_example(on):
+    x, unused = on.array(X), on.array(2 * X)
+    with on.lib.GradientTape(persistent=True) as tape:
+        tape.watch([x, unused])
+        y = on.tanh(x[:, :, None] * x[:, None, :])
+    return [tape.batch_jacobian(y, x), tape.batch_jacobian(y, unused)]
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -97,6 +134,10 @@ def made_on_the_first_call(on):
         assigned_meanwhile,
         second_order_and_jacobian,
         made_on_the_first_call,
+        row_writes,
+        watching_by_hand,
+        reset_midway,
+        jacobians_by_example,
     ],
 )
 def test_one_program_gives_the_same_results(program):
@@ -115,6 +156,20 @@ def test_the_default_initializer_has_tensorflows_range(shape):
     with tfl.VariableStore():
         ours = tfl.get_variable("v", shape=shape)
     np.testing.assert_allclose(np.abs(ours).max(), np.abs(theirs).max(), rtol=0.01)
+
+
+def test_a_scopes_dtype_and_a_shape_by_position():
+    def made(lib):
+        with lib.variable_scope("a", dtype="float16"), lib.variable_scope("b"):
+            variables = [
+                lib.get_variable("inherits", [2, 3]),
+                lib.get_variable("own", [2], "int32"),
+                lib.get_variable("array", initializer=X),
+            ]
+        return [(v.shape, np.asarray(v).dtype) for v in variables]
+
+    with tfl.VariableStore():
+        assert made(tfl) == made(tf.compat.v1)
 
 
 def test_nested_tapes_each_apply_a_custom_rule():

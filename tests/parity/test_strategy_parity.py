@@ -83,6 +83,10 @@ for _ in range(2):
     loss, gradient = strategy.run(step, (shares([0, 2], [2, 2]),))
 reduced = [strategy.reduce(how, loss, None).numpy().tolist() for how in ("SUM", "MEAN")]
 results["training"] = [local(gradient), reduced, table.numpy().tolist()]
+each = strategy.run(tf.identity, (shares([[1.0, 2.0], [4.0, 8.0]], [[0.0, 1.0], [3.0, 9.0]]),))
+results["by name"] = [strategy.num_replicas_in_sync] + [
+    strategy.reduce(how, each, axis).numpy().tolist() for how in ("sum", "MEAN") for axis in (0, 1)
+]
 json.dump(results, open("results.json", "w"))
 """
 
@@ -111,6 +115,12 @@ def test_writes_reads_and_saved_values(theirs, strategy, tmp_path, reduction, ki
     saved = tfl.restore_checkpoint(tmp_path, jnp.zeros(1))
     ours = [inside.tolist(), v.tolist(), saved.tolist(), v.assign([6.0]).tolist()]
     assert ours == theirs[reduction.name + kind]
+
+
+def test_reductions_by_name_and_along_an_axis(theirs, strategy):
+    each = strategy.run(lambda x: x, jnp.array([[1.0, 2], [4, 8], [0, 1], [3, 9]]))
+    ours = [strategy.reduce(how, each, axis).tolist() for how in ("sum", "MEAN") for axis in (0, 1)]
+    assert [strategy.num_replicas_in_sync, *ours] == theirs["by name"]
 
 
 def test_the_documented_differences(theirs, strategy):

@@ -13,7 +13,7 @@ from .._optimizer import Optimizer, keys_of
 from .._store import VariableStore
 from .._streaming_metric import StreamingMetric, state_of
 from ..variables._access import is_eager
-from ..variables._variable import Variable, is_variable
+from ..variables._variable import Variable, is_variable, refuse_keras
 
 Entries = dict[str, Any]  # Variables, arrays and numbers, by name
 
@@ -50,6 +50,7 @@ def entries_of(state: PyTree) -> Entries:
         elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float):
             found.append((name, leaf))
         else:
+            refuse_keras(leaf)
             raise TypeError(
                 f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which a checkpoint "
                 "cannot hold. Pass its Variables or arrays, in a dict or another pytree."

@@ -24,14 +24,17 @@ from ._pullbacks import Flags
 class Recorder(_tracing.Listener):
     def __init__(self) -> None:
         super().__init__()
-        self.recording = False
+        self.recording, self.watches_trainable = False, True
         self.leaves: dict[Cell, Node] = {}
         self._followed: dict[int, tuple[Node, weakref.ref[object]]] = {}
 
-    def release(self) -> None:
-        self.recording = False
+    def forget(self) -> None:
         self.leaves.clear()
         self._followed.clear()
+
+    def release(self) -> None:
+        self.recording = False
+        self.forget()
 
     def retire(self) -> None:
         self.release()
@@ -60,7 +63,9 @@ class Recorder(_tracing.Listener):
         return self.leaves[cell]
 
     def watches(self, cell: Cell) -> bool:
-        return self.recording and (cell.trainable or cell in self.leaves)
+        return self.recording and (
+            cell in self.leaves or (self.watches_trainable and cell.trainable)
+        )
 
     def note_read(self, cell: Cell, value: jax.Array) -> None:
         if self.watches(cell):

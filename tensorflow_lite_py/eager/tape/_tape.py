@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -16,8 +16,8 @@ from ..._jaxprs import BACKWARD, labelled
 from ...sparse._indexed_slices import Gradient, after_reads, is_sparse, with_values
 from ..variables import _tracing
 from ..variables._frame import current_frame
-from ..variables._variable import Variable, cell_of, is_variable
-from . import _backprop
+from ..variables._variable import Variable, cell_of, is_variable, refuse_keras
+from . import _backprop, _jacobians
 from ._backprop import Node
 from ._recorder import spare_recorder
 
@@ -37,6 +37,7 @@ class GradientTape:
 
     Args:
         persistent: allow more than one call of `gradient` or `jacobian`.
+        watch_accessed_variables: if false, only the Variables given to `watch` are followed.
 
     >>> table = tfl.Variable(jnp.ones((1000, 4)))
     >>> with tfl.GradientTape() as tape:
@@ -47,8 +48,10 @@ class GradientTape:
 
     _block: contextlib.AbstractContextManager[None] | None = None  # it installs the recorder
 
-    def __init__(self, persistent: bool = False) -> None:
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         self._recorder = spare_recorder()
+        self._recorder.watches_trainable = bool(watch_accessed_variables)
+        self._watched_until_spent: list[Variable] = []
         self._persistent, self._spent = persistent, False
 
     def __enter__(self) -> GradientTape:
@@ -87,6 +90,17 @@ class GradientTape:
                 self._recorder.watch_cell(cell_of(leaf))
             elif self._recorder.node_of(leaf) is None:
                 self._recorder.follow(leaf, _backprop.leaf())
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """The Variables that this tape has followed so far, in the order they were made."""
+        cells = sorted(self._recorder.leaves, key=lambda cell: cell.birth)
+        alive = (variable for cell in cells if (variable := cell.owner()) is not None)
+        return (*self._watched_until_spent, *alive)
+
+    def reset(self) -> None:
+        """Forgets all that was recorded and watched, as if the block started here."""
+        self._check_unspent()
+        self._recorder.forget()
 
     @contextlib.contextmanager
     def stop_recording(self) -> Iterator[None]:
@@ -145,23 +159,50 @@ class GradientTape:
     def jacobian(
         self, target: jax.Array, sources: PyTree, unconnected_gradients: Unconnected = "none"
     ) -> PyTree:
-        """For each source, a dense array of shape `target.shape + source.shape`."""
+        """For each source, a dense array of shape `target.shape + source.shape`.
+
+        Args:
+            target: an array.
+            sources: as in `gradient`.
+            unconnected_gradients: as in `gradient`.
+        """
         node = self._target_node(target)
         leaves, structure, nodes = self._sources(sources, unconnected_gradients)
-
-        def one_row(weights: jax.Array) -> list[Any]:
-            seeds = [(node, _seed(target, weights.reshape(target.shape)))] if node else []
-            gradients = _backprop.backpropagate(seeds, nodes)
-            return [_conjugate(x.to_dense() if is_sparse(x) else x) for x in gradients]
-
         with self._paused():
-            jacobians = jax.vmap(one_row)(jnp.eye(math.prod(target.shape), dtype=target.dtype))
-            for index, (rows, source) in enumerate(zip(jacobians, leaves, strict=True)):
-                if rows is not None:
-                    jacobians[index] = rows.reshape(target.shape + source.shape)
-                elif unconnected_gradients == "zero":
+            jacobians = _jacobians.whole(partial(_pull_back, target, node, nodes), target)
+            for index, source in enumerate(leaves):
+                if jacobians[index] is None and unconnected_gradients == "zero":
                     jacobians[index] = jnp.zeros(target.shape + source.shape, source.dtype)
         return structure.unflatten(self._finish(jacobians))
+
+    def batch_jacobian(
+        self, target: jax.Array, source: _Source, unconnected_gradients: Unconnected = "none"
+    ) -> jax.Array:
+        """The Jacobian of each `target[i]` by `source[i]`, without the zeros between examples.
+
+        Examples that affect each other raise, or give NaN inside `tfl.function`. The check is a
+        random probe, so it can miss a link between only a few of them.
+
+        Args:
+            target: `[batch, ...]`.
+            source: `[batch, ...]`, a Variable or an array that the tape follows.
+            unconnected_gradients: as in TensorFlow, either choice gives zeros.
+
+        Returns:
+            An array of shape `target.shape + source.shape[1:]`.
+        """
+        _check_floats(source, "source")
+        node, (*_, nodes) = self._target_node(target), self._sources(source, unconnected_gradients)
+        if not target.ndim or target.shape[:1] != source.shape[:1]:
+            raise ValueError(
+                f"target and source must start with the same batch axis, got shapes {target.shape} "
+                f"and {source.shape}. Without one, use jacobian."
+            )
+        with self._paused():
+            found = _jacobians.by_example(lambda x: _pull_back(target, node, nodes, x)[0], target)
+            if found is None:
+                found = jnp.zeros(target.shape + source.shape[1:], source.dtype)
+        return self._finish([found])[0]
 
     def _sources(
         self, sources: PyTree, unconnected: str
@@ -179,6 +220,7 @@ class GradientTape:
             elif node := self._recorder.node_of(source):
                 nodes.append(node)
             else:
+                refuse_keras(source)
                 raise ValueError(
                     f"sources{jax.tree_util.keystr(path)} is not a Variable, and this tape did not "
                     "follow it. Call tape.watch on it before it is used. A Variable passed into "
@@ -197,7 +239,7 @@ class GradientTape:
 
     def _finish(self, results: list[Any]) -> list[Any]:
         if not self._persistent:
-            self._spent = True
+            self._spent, self._watched_until_spent = True, list(self.watched_variables())
             self._recorder.release()
         elif self._recorder.recording:
             # How they depend on the sources was not recorded, so they must not pass for constants.
@@ -237,7 +279,16 @@ def _gradients(
     return of_sources
 
 
+def _pull_back(
+    target: _Source, node: Node | None, sources: list[Node | None], weights: jax.Array
+) -> list[jax.Array | None]:
+    """Dense gradients, for a Jacobian."""
+    gradients = _backprop.backpropagate([(node, _seed(target, weights))] if node else [], sources)
+    return [_conjugate(x.to_dense() if is_sparse(x) else x) for x in gradients]
+
+
 def _check_floats(value: object, name: str) -> None:
+    refuse_keras(value)
     if not (isinstance(value, jax.Array) or is_variable(value)):
         raise TypeError(
             f"{name} must be a JAX array or a Variable, got {type(value).__name__}. A tape cannot "

@@ -103,10 +103,10 @@ def store(cell: Cell, value: jax.Array, shared: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def writing_one(cell: Cell, operand: PyTree) -> Iterator[PyTree]:
+def writing_one(cell: Cell, operand: PyTree, reducible: bool = True) -> Iterator[PyTree]:
     """`writing`, which gives the operand as the replicas have combined it."""
     with writing([cell], operand) as frame:
-        yield frame.agreed(cell, operand) if frame else operand
+        yield frame.agreed(cell, operand, reducible) if frame else operand
 
 
 def update_in_place(cells: Sequence[Cell], donating: ArrayFunction, *operands: PyTree) -> None:

@@ -8,8 +8,11 @@ first makes the one copy that keeps the earlier read valid. Row reads only borro
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +28,22 @@ _IN_CALLBACK = (
 )
 
 copy_of = jax.jit(jnp.copy)
+_births = itertools.count()
+
+
+def label_for(name: str | None) -> str:
+    """What errors call a Variable."""
+    return f"Variable {name!r}" if name else "an unnamed Variable"
 
 
 class Cell:
     """The *stored* array is the value, unless the placement derives one from the other."""
 
-    def __init__(self, name: str | None, like: jax.Array, trainable: bool) -> None:
+    def __init__(self, owner: Any, name: str | None, like: jax.Array, trainable: bool) -> None:
+        # Weak, because a cycle would keep a table in memory until the next collection.
+        self.owner, self.birth = weakref.ref(owner), next(_births)
         self.name, self.shape, self.dtype = name, like.shape, like.dtype
-        self.label = f"Variable {name!r}" if name else "an unnamed Variable"
+        self.label = label_for(name)
         self.may_train = trainable and is_inexact(like)
         self.placement = ANYWHERE
         self.value_type = self.stored_type = jax.typeof(like)
@@ -90,18 +101,25 @@ class Cell:
         self.stored_type = jax.typeof(self.array)
         self.value_type = jax.typeof(self.placement.to_value(self.stored()))
 
-    def copy(self) -> Cell:
+    def copy(self, owner: Any) -> Cell:
         twin = object.__new__(Cell)
         vars(twin).update(vars(self), _lock=threading.RLock(), _pins=set(), awaits_callback=False)
+        twin.owner, twin.birth = weakref.ref(owner), next(_births)
         twin.commit(copy_of(self.stored()))
         return twin
 
     def check_type(self, value: Gradient, name: str) -> None:
+        self.check_shape(value, name)
+        self.check_dtype(value, name)
+
+    def check_shape(self, value: Gradient, name: str) -> None:
         if value.shape != self.shape:
             raise ValueError(
                 f"{name} has shape {value.shape}, but {self.label} has shape {self.shape}. "
                 "Reshape or broadcast it."
             )
+
+    def check_dtype(self, value: Gradient, name: str) -> None:
         if value.dtype != self.dtype:
             raise TypeError(
                 f"{name} is {value.dtype}, but {self.label} is {self.dtype}. Cast it with .astype."

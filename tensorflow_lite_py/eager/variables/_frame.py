@@ -79,13 +79,20 @@ class Frame:
     def check_watched(self, value: jax.Array) -> None:
         """Raises if a tape should not follow the array."""
 
-    def agreed(self, cell: Cell, operand: PyTree) -> PyTree:
-        """What a write of `operand` applies, once the replicas have combined theirs."""
+    def agreed(self, cell: Cell, operand: PyTree, reducible: bool) -> PyTree:
+        """What a write of `operand` applies, once the replicas have combined theirs.
+
+        `reducible` says whether a sum or a mean of operands has a meaning.
+        """
         return operand
 
     def summed(self, tree: PyTree) -> PyTree:
         """The replicas' total."""
         return tree
+
+    def replica_index(self) -> jax.Array | None:
+        """Which replica this is, if there are replicas."""
+        return None
 
     def adds_up(self, cell: Cell) -> bool:
         """Whether each replica can keep its own running sum in the Variable."""

@@ -58,6 +58,8 @@ def function(fn: Any = None, *, donate: bool = True) -> Any:
 
 
 class Function:
+    """What `tfl.function` returns. Call it as the function itself; it also works as a method."""
+
     def __init__(self, fn: Callable[..., PyTree], donate: bool = True) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._donate = fn, donate

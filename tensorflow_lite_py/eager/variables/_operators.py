@@ -70,7 +70,7 @@ class ActsAsArray:
     def _refuse_in_place(self, *_: object) -> NoReturn:
         raise TypeError(
             "A Variable does not change through `+=` or `v[i] = x`. Use assign, assign_add, "
-            "assign_sub or scatter_add."
+            "assign_sub, or scatter_update and its like."
         )
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = _refuse_in_place

@@ -28,6 +28,10 @@ class Placement:
         """The placement of running sums, such as a metric's."""
         return self
 
+    def for_seeds(self) -> Placement:
+        """The placement of a random generator's state, which replica 0 moves on for all."""
+        return self
+
     def to_stored(self, value: jax.Array) -> jax.Array:
         return value
 

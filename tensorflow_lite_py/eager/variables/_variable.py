@@ -8,31 +8,37 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from ..._arrays import as_values, check_fits, is_array
+from ..._arrays import as_values, check_fits
 from ...sparse._indexed_slices import IndexedSlices, is_sparse
-from ...sparse._lookup import borrowed
+from ...sparse._lookup import borrowed, embedding_lookup
 from .. import _callers
-from . import _access
+from . import _access, _scatter
 from ._access import writing, writing_one
-from ._cell import Cell
+from ._cell import Cell, label_for
 from ._frame import current_frame, eagerly
 from ._operators import ActsAsArray
 from ._placement import ANYWHERE, Placement, default_placement, placing
+from ._values import checked, initial_array
 
-_add_in_place = jax.jit(lambda values, rows: [values[0] + rows], donate_argnums=0)
+Constraint = Callable[[jax.Array], jax.Array]
 
 
 class Variable(ActsAsArray):
     """An array of a fixed shape and dtype that can be assigned to. Tapes watch trainable ones.
 
+    Every write returns the Variable. It needs the Variable's own dtype, and converts only Python
+    numbers. The `scatter` methods work in place, at a cost that follows the number of rows.
+
     Args:
         initial_value: an array, which is copied, or a function of no arguments that returns one.
         trainable: whether tapes watch it unasked. Only floats can be trainable.
         name: used in errors, and by optimizers to name their state.
+        dtype: by default that of `initial_value`. One that would truncate it raises.
+        constraint: a function from the value to an allowed one, which `Optimizer` applies after
+            each step. It gets the whole array, so such a step costs all its rows.
 
     >>> v = tfl.Variable([1.0, 2.0])
     >>> before = v.value
@@ -40,7 +46,19 @@ class Variable(ActsAsArray):
     ([3.0, 6.0], [1.0, 2.0])
     """
 
-    def __init__(self, initial_value: Any, trainable: bool = True, name: str | None = None) -> None:
+    _constraint: Constraint | None = None
+
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool = True,
+        name: str | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        if not (constraint is None or callable(constraint)):
+            raise TypeError(f"constraint must be a function of the value, got {constraint!r}.")
         if not (name is None or isinstance(name, str)):
             raise TypeError(f"name must be a string or None, got {name!r}.")
         frame = current_frame()
@@ -49,29 +67,44 @@ class Variable(ActsAsArray):
                 f"A tfl.function may make Variables only on its first call, but it made "
                 f"{name or 'one'} again. Make it outside, or only if it does not exist yet."
             )
-        value = _initial_array(initial_value, name)
-        self.shape, self.dtype = value.shape, value.dtype
-        self._cell = Cell(name, value, bool(trainable))
+        value = initial_array(initial_value, dtype, label_for(name))
+        self.shape, self.dtype, self._constraint = value.shape, value.dtype, constraint
+        self._cell = Cell(self, name, value, bool(trainable))
         _access.place(self._cell, default_placement(), value)
         if frame is not None:
             frame.has_created = True
 
     @property
     def name(self) -> str | None:
+        """The name that it was made with."""
         return self._cell.name
 
     @property
     def trainable(self) -> bool:
+        """Whether tapes watch it unasked."""
         return self._cell.trainable
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """What `Optimizer` applies to the value after each step."""
+        return self._constraint
 
     @property
     def value(self) -> jax.Array:
         """The current value. Later updates do not change it."""
         return _access.read(self._cell)
 
+    def read_value(self) -> jax.Array:
+        """The same as `value`."""
+        return self.value
+
+    def sparse_read(self, indices: ArrayLike) -> jax.Array:
+        """The rows at `indices`, as `embedding_lookup` reads them. Their gradient is sparse."""
+        return embedding_lookup(self, indices)  # type: ignore[arg-type]
+
     def assign(self, value: Any) -> Variable:
-        """Replaces the value with one of the same shape and dtype. Returns the Variable."""
-        with writing_one(self._cell, _checked(self._cell, value, "value")) as agreed:
+        """Replaces the value with one of the same shape and dtype."""
+        with writing_one(self._cell, checked(self._cell, value, "value")) as agreed:
             _access.store(self._cell, agreed, shared=True)
         return self
 
@@ -81,18 +114,60 @@ class Variable(ActsAsArray):
 
     def assign_sub(self, delta: Any) -> Variable:
         """Subtracts an array of the same shape and dtype, or an `IndexedSlices`."""
-        return self.scatter_add(-delta) if is_sparse(delta) else self._combine(operator.sub, delta)
+        return self.scatter_sub(delta) if is_sparse(delta) else self._combine(operator.sub, delta)
 
     def scatter_add(self, sparse_delta: IndexedSlices) -> Variable:
-        """Adds rows in place, at a cost that follows their number. Duplicates add up."""
-        if not is_sparse(sparse_delta):
-            raise TypeError(
-                f"scatter_add takes tfl.IndexedSlices(rows, ids, {self.shape}), got "
-                f"{type(sparse_delta).__name__}."
-            )
-        self._cell.check_type(sparse_delta, "sparse_delta")
-        with writing_one(self._cell, sparse_delta) as rows:
-            _access.update_in_place([self._cell], _add_in_place, rows)
+        """Adds to rows. Duplicates add up."""
+        _scatter.add(self._cell, sparse_delta)
+        return self
+
+    def scatter_sub(self, sparse_delta: IndexedSlices) -> Variable:
+        """Subtracts from rows. Duplicates add up."""
+        _scatter.add(self._cell, sparse_delta, subtract=True)
+        return self
+
+    def scatter_update(self, sparse_delta: IndexedSlices) -> Variable:
+        """Replaces rows. Of duplicates, the last one wins.
+
+        >>> v = tfl.Variable([1, 2, 3])
+        >>> v.scatter_update(tfl.IndexedSlices([7, 8, 9], [0, 2, 0], v.shape)).tolist()
+        [9, 2, 8]
+        """
+        _scatter.combine(self._cell, sparse_delta, _scatter.last)
+        return self
+
+    def scatter_min(self, sparse_delta: IndexedSlices) -> Variable:
+        """Keeps, element by element, the least of each row and those given for it."""
+        _scatter.combine(self._cell, sparse_delta, _scatter.least)
+        return self
+
+    def scatter_max(self, sparse_delta: IndexedSlices) -> Variable:
+        """Keeps, element by element, the greatest of each row and those given for it."""
+        _scatter.combine(self._cell, sparse_delta, _scatter.greatest)
+        return self
+
+    def scatter_mul(self, sparse_delta: IndexedSlices) -> Variable:
+        """Multiplies rows, by each duplicate in turn."""
+        _scatter.combine(self._cell, sparse_delta, _scatter.product)
+        return self
+
+    def scatter_div(self, sparse_delta: IndexedSlices) -> Variable:
+        """Divides rows, by each duplicate in turn. Integers round towards zero."""
+        _scatter.combine(self._cell, sparse_delta, _scatter.quotient)
+        return self
+
+    def scatter_nd_update(self, indices: ArrayLike, updates: ArrayLike) -> Variable:
+        """Replaces elements or slices. Of duplicates, the last one wins.
+
+        Args:
+            indices: `[..., depth]`, places along the first `depth` axes. One that is out of range
+                raises, or is skipped if it is traced.
+            updates: `[..., *shape[depth:]]`, a value for each place.
+
+        >>> tfl.Variable([[1, 2], [3, 4]]).scatter_nd_update([[1, 0]], [9]).tolist()
+        [[1, 2], [9, 4]]
+        """
+        _scatter.update_nd(self._cell, indices, updates)
         return self
 
     def __getitem__(self, index: Any) -> jax.Array:
@@ -119,27 +194,38 @@ class Variable(ActsAsArray):
             return f"<{heading}: {array}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        if not isinstance(self._cell.placement.sharding, jax.sharding.NamedSharding):
-            return Variable, (self.value, self.trainable, self.name)
-        return _unpickle, (self.value, self._cell.may_train, self.name, self._cell.placement)
+        cell = self._cell
+        state = None if self._constraint is None else {"_constraint": self._constraint}
+        if not isinstance(cell.placement.sharding, jax.sharding.NamedSharding):
+            return Variable, (self.value, self.trainable, self.name), state
+        return _unpickle, (self.value, cell.may_train, self.name, cell.placement), state
 
     def __copy__(self) -> Variable:
         twin = object.__new__(Variable)
         with writing([self._cell]), eagerly():
-            vars(twin).update(vars(self), _cell=self._cell.copy())
+            vars(twin).update(vars(self), _cell=self._cell.copy(twin))
         return twin
 
     def __deepcopy__(self, memo: object) -> Variable:
         return self.__copy__()
 
     def _combine(self, function: Callable[..., jax.Array], delta: ArrayLike) -> Variable:
-        with writing_one(self._cell, _checked(self._cell, delta, "delta")) as agreed:
+        with writing_one(self._cell, checked(self._cell, delta, "delta")) as agreed:
             _access.store(self._cell, function(_access.load(self._cell), agreed))
         return self
 
 
 def is_variable(leaf: object) -> TypeGuard[Variable]:
     return isinstance(leaf, Variable)
+
+
+def refuse_keras(leaf: object) -> None:
+    """Keras's class is called Variable too, so the usual errors would make no sense."""
+    if any(kind.__module__.startswith("keras.") for kind in type(leaf).__mro__):
+        raise TypeError(
+            f"This {type(leaf).__name__} is Keras's own. Before the first step, call variables = "
+            "tfl.keras_variables(model), and use those. For a checkpoint, add trainable_only=False."
+        )
 
 
 def cell_of(variable: Variable) -> Cell:
@@ -153,7 +239,7 @@ def cells_of(variables: Iterable[Variable]) -> list[Cell]:
 def assign_all(variables: Sequence[Variable], values: Sequence[ArrayLike]) -> None:
     """Checks every value before it assigns any."""
     cells = cells_of(variables)
-    values = [_checked(cell, x, "The value") for cell, x in zip(cells, values, strict=True)]
+    values = [checked(cell, x, "The value") for cell, x in zip(cells, values, strict=True)]
     with writing(cells, values):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
@@ -186,51 +272,8 @@ def _unpickle(
     return variable
 
 
-def _checked(cell: Cell, value: Any, name: str) -> jax.Array:
-    """`value` as an array of the cell's type. Only Python numbers are converted."""
-    value = value.value if is_variable(value) else value
-    if is_sparse(value):
-        raise TypeError(f"{name} is an IndexedSlices. Use scatter_add, or call .to_dense().")
-    array = value if isinstance(value, jax.Array) else _from_host(value, name)
-    untyped = not is_array(value) or jax.typeof(array).weak_type
-    if untyped and _kind(array.dtype) <= _kind(cell.dtype):
-        array = jnp.asarray(value, cell.dtype)
-    cell.check_type(array, name)
-    return array
-
-
 def _checked_index(part: object) -> object:
     if isinstance(part, slice):
         return slice(*as_values((part.start, part.stop, part.step)))
     check_fits(np.int64(part) if type(part) is int else part, "The index")
     return part
-
-
-def _initial_array(initial_value: Any, name: str | None) -> jax.Array:
-    if callable(initial_value):
-        with eagerly():
-            initial_value = initial_value()
-    leaves, structure = jax.tree.flatten(initial_value)
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    with contextlib.nullcontext() if traced else eagerly():
-        value = jax.tree.unflatten(structure, leaves)
-        if not isinstance(value, jax.Array):
-            value = _from_host(value, f"The initial value of {name or 'a Variable'}")
-        elif not traced:
-            value = jnp.copy(value)
-        return jnp.asarray(value, value.dtype)  # not weakly typed, so its dtype never drifts
-
-
-def _from_host(value: object, name: str) -> jax.Array:
-    """A copy, because JAX may share a NumPy array's memory."""
-    for leaf in jax.tree.leaves(value):
-        check_fits(leaf, name)
-    try:
-        return jnp.array(value.copy() if isinstance(value, np.ndarray) else value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array or numbers, got {value!r}.") from error
-
-
-def _kind(dtype: np.dtype) -> int:
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating, jnp.generic
-    return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))

@@ -494,3 +494,39 @@ def test_misuse_is_explained():
     assert tape.gradient(y, v) == 2
     with pytest.raises(RuntimeError, match="persistent=True"):
         tape.gradient(y, v)
+
+
+def test_watched_variables_outlast_the_gradient_and_keep_nothing_alive():
+    kept, dropped = tfl.Variable(X), tfl.Variable(X)
+    with tfl.GradientTape() as tape:
+        y = dropped * kept
+    gone = weakref.ref(dropped)
+    del dropped
+    tape.gradient(y, kept)
+    assert gone() is None
+    assert [v is kept for v in tape.watched_variables()] == [True]
+
+
+def test_a_tape_that_watches_by_hand_leaves_the_next_one_watching():
+    v = tfl.Variable(X)
+    for watches in False, True:
+        with tfl.GradientTape(watch_accessed_variables=watches) as tape:
+            y = v * v
+        assert (tape.gradient(y, v) is not None) == watches
+        del tape
+
+
+def test_batch_jacobian_refuses_examples_that_affect_each_other():
+    def by_example(function, x):
+        with tfl.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.batch_jacobian(y, x)
+
+    x, centred = jnp.asarray(X), lambda x: x - x.mean(0)
+    close(tfl.function(by_example)(jax.nn.softmax, x), jax.vmap(jax.jacobian(jax.nn.softmax))(x))
+    with pytest.raises(ValueError, match="affect each other"):
+        by_example(centred, x)
+    assert jnp.isnan(tfl.function(by_example)(centred, x)).all()
+    with pytest.raises(ValueError, match="same batch axis"):
+        by_example(lambda x: x[1:], x)

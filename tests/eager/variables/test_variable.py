@@ -88,7 +88,7 @@ def test_assignments():
         (lambda v: v.scatter_add(X), TypeError, "IndexedSlices"),
         (lambda v: v.scatter_add(tfl.IndexedSlices(X, [0, 1], (3, 2))), ValueError, "shape"),
         (lambda v: operator.iadd(v, X), TypeError, "assign_add"),
-        (lambda v: operator.setitem(v, 0, X[0]), TypeError, "scatter_add"),
+        (lambda v: operator.setitem(v, 0, X[0]), TypeError, "scatter_update"),
         (lambda v: jax.jit(lambda x: v.assign(x))(X), TypeError, "would be lost"),
         (lambda v: jax.jit(lambda: v.assign(X))(), TypeError, "would be lost"),
         (lambda v: jax.vmap(lambda x: v.assign_add(x))(X[None]), TypeError, "would be lost"),
@@ -106,6 +106,23 @@ def test_a_bad_write_raises_and_changes_nothing(write, error, message):
     with pytest.raises(error, match=message):
         write(v)
     np.testing.assert_array_equal(v, X)
+
+
+def test_dtype_converts_the_initial_value_unless_it_would_be_truncated():
+    for value, dtype in (3, jnp.float32), (X, jnp.bfloat16), (lambda: X, "int8"), ([1.0], bool):
+        v = tfl.Variable(value, dtype=dtype)
+        assert v.dtype == v.read_value().dtype == jnp.dtype(dtype)
+        np.testing.assert_array_equal(v, value() if callable(value) else value)
+    for value, dtype in (1.5, jnp.int32), (X * 100, jnp.int8), (1j, jnp.float32):
+        with pytest.raises(TypeError, match="cannot hold"):
+            tfl.Variable(value, dtype=dtype)
+
+
+def test_a_copy_keeps_its_constraint():
+    v = tfl.Variable(X, constraint=abs)
+    assert copy.copy(v).constraint is pickle.loads(pickle.dumps(v)).constraint is abs
+    with pytest.raises(TypeError, match="function of the value"):
+        tfl.Variable(X, constraint="non_neg")
 
 
 def test_numbers_are_not_rounded_or_truncated():

@@ -1,0 +1,116 @@
+"""Keeps a Keras model's weights in Variables, so that tapes and optimizers work on the model.
+
+A copy of the weights would go stale, and `model.save` would then write old ones without a word.
+So each Keras variable gives up its array, and reads and writes a Variable in its place.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._arrays import is_inexact
+from .variables import _tracing
+from .variables._frame import current_frame
+from .variables._placement import default_placement, placing
+from .variables._variable import Variable, cell_of
+
+
+def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable]:
+    """Moves a Keras model's state into Variables, for use with a tape and an `Optimizer`.
+
+    From then on the model and the Variables are one. Calling the model reads them, batch
+    statistics and dropout seeds are written to them, and `predict`, `fit` and `save` see their
+    current values. Call it once before the first step; later calls give the same Variables.
+
+    Args:
+        model: a built model or layer, on Keras's JAX backend.
+        trainable_only: if false, the result holds the rest of the state too, as a checkpoint needs.
+
+    Returns:
+        A Variable for each of `model.trainable_variables`, or of `model.variables`, in order.
+
+    >>> import keras
+    >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+    >>> variables = tfl.keras_variables(model)
+    >>> with tfl.GradientTape() as tape:
+    ...     loss = model(jnp.ones((4, 3))).sum()
+    >>> tape.gradient(loss, variables)[1].tolist()
+    [4.0, 4.0]
+    """
+    if not hasattr(model, "stateless_call"):
+        raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}.")
+    if not model.built:
+        raise ValueError("The model has no weights yet. Call it on a batch, or call its build.")
+    if new := [x for x in model.variables if not isinstance(x, _Backed)]:
+        _check_can_move(new)
+        weights = set(map(id, model.weights))
+        # All are made before any is swapped in, so that a failure leaves the model as it was.
+        made = [_variable_for(x, is_seed=id(x) not in weights) for x in new]
+        for own, variable in zip(new, made, strict=True):
+            del own._value
+            own.__class__, own.backing = _backed(own.__class__, id(own) not in weights), variable
+    return [x.backing for x in (model.trainable_variables if trainable_only else model.variables)]
+
+
+class _Backed:
+    """Mixed into a Keras variable, all of whose reads and writes go through `_value`."""
+
+    backing: Variable
+
+    @property
+    def _value(self) -> jax.Array:
+        return self.backing.value
+
+    @_value.setter
+    def _value(self, value: jax.Array | None) -> None:
+        if value is not None:  # fit and predict drop their references while they hold the arrays
+            self.backing.assign(value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "trainable":  # a layer was frozen or thawed
+            cell_of(self.backing).may_train = bool(value) and is_inexact(self.backing)
+
+
+class _BackedSeed(_Backed):
+    """A generator's seed and count. Each replica adds its index to the seed, for its own draws."""
+
+    @_Backed._value.getter  # type: ignore[attr-defined]
+    def _value(self) -> jax.Array:
+        state, frame = self.backing.value, current_frame()
+        index = frame.replica_index() if frame else None
+        # A large odd stride, because layers are often seeded 1, 2, 3.
+        stride = jnp.array([0x61C88647, 0], state.dtype)
+        return state if index is None else state + stride * index.astype(state.dtype)
+
+
+@functools.cache
+def _backed(kind: type, is_seed: bool) -> type:
+    return type(kind.__name__, (_BackedSeed if is_seed else _Backed, kind), {})
+
+
+def _variable_for(own: Any, is_seed: bool) -> Variable:
+    placement = default_placement()
+    with placing(placement.for_seeds() if is_seed else placement):
+        return Variable(own._value, own.trainable, own.path, constraint=own.constraint)
+
+
+def _check_can_move(variables: list[Any]) -> None:
+    if _tracing.current_trace() is not _tracing.EAGER:
+        raise RuntimeError(
+            "Call keras_variables(model) once before the first step: outside any tape, "
+            "tfl.function or jax.jit. The reads that those have already seen would be lost."
+        )
+    for own in variables:
+        if not isinstance(vars(own).get("_value"), jax.Array) or hasattr(own, "get_metadata"):
+            raise TypeError(
+                f"{own.path} does not hold a plain JAX array. Set KERAS_BACKEND=jax before "
+                "importing Keras, and leave its NNX mode off."
+            )
+        if own.overwrite_with_gradient:
+            raise TypeError(
+                f"{own.path} is to be overwritten by its gradient, as in float8 training, which "
+                "only Keras's own optimizers do. Train this model with fit."
+            )
