@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 from matplotlib.figure import Figure
 
-from benchmarks.harness import OURS, Result, run_suite
+from benchmarks.harness import WRAPPED, Result, run_suite
 from tensorflow_lite_py import kernels
 
 SUITES = [
@@ -47,10 +47,10 @@ def setting() -> dict[str, object]:
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """One panel for each training step, with this library beside its peers."""
-    figure = Figure(figsize=(9, 0.85 * len(results)), layout="constrained")
+    """One panel for each training step, with this library's default route beside its peers."""
+    figure = Figure(figsize=(9, 0.65 * len(results)), layout="constrained")
     for axes, result in zip(figure.subplots(len(results) // 2, 2).flat, results, strict=True):
-        times = {k: ms for k, ms in result.milliseconds.items() if k in PEERS or k.startswith(OURS)}
+        times = {k: ms for k, ms in result.milliseconds.items() if k in PEERS or k == WRAPPED}
         colors = [PEERS.get(name, "#2f5d9e") for name in times]
         axes.bar_label(axes.barh(list(times), list(times.values()), color=colors), fmt=" %.1f ms")
         axes.set_title(result.work, loc="left", fontsize=10, fontweight="bold")

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 OURS = "tfl"
+WRAPPED = "tfl, row_sparse"  # the default route
 
 
 @dataclass

@@ -7,7 +7,7 @@ import optax
 
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps, peer_steps
-from benchmarks.harness import OURS, Contender, Result, race
+from benchmarks.harness import OURS, WRAPPED, Contender, Result, race
 from benchmarks.work import LEARNING_RATE, Table, Work
 
 IDS = "Zipf", "uniform"
@@ -37,11 +37,17 @@ def peers(work: Work) -> dict[str, Contender | None]:
     }
 
 
+def both_routes(
+    work: Work, tx: optax.GradientTransformation | None = None
+) -> dict[str, Contender | None]:
+    return {WRAPPED: jax_steps.stock(work, wrap=True, tx=tx), OURS: jax_steps.by_grad(work, tx)}
+
+
 def main_step(work: Work, ids: str) -> Result:
     ours = {
+        WRAPPED: jax_steps.stock(work, wrap=True),
         OURS: jax_steps.by_grad(work),
         f"{OURS}, table[ids]": jax_steps.by_grad(work, lookup=jax_steps.indexing),
-        f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True),
     }
     jax_alone = {
         "JAX refs": jax_steps.by_refs(work),
@@ -51,15 +57,15 @@ def main_step(work: Work, ids: str) -> Result:
 
 
 def rowwise(work: Work, ids: str) -> Result:
-    ours = jax_steps.by_grad(work, tfl.optimizers.sparse_adagrad(LEARNING_RATE, rowwise=True))
-    entrants = {OURS: ours, "FBGEMM": peer_steps.fbgemm(work, rowwise=True)}
+    tx = tfl.optimizers.sparse_adagrad(LEARNING_RATE, rowwise=True)
+    entrants = both_routes(work, tx) | {"FBGEMM": peer_steps.fbgemm(work, rowwise=True)}
     return race_steps(f"Row-wise Adagrad, {ids} ids", entrants)
 
 
 def lazy_adam(work: Work, ids: str) -> Result:
     entrants = {
+        WRAPPED: jax_steps.stock(work, wrap=True, tx=optax.adam(1e-3), lazy=True),
         OURS: jax_steps.by_grad(work, tfl.optimizers.lazy(optax.adam(1e-3))),
-        f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True, tx=optax.adam(1e-3), lazy=True),
         "PyTorch": peer_steps.pytorch(work, lazy_adam=True),
     }
     return race_steps(f"Lazy Adam, {ids} ids", entrants)
@@ -67,13 +73,12 @@ def lazy_adam(work: Work, ids: str) -> Result:
 
 def bags(work: Work, ids: str) -> Result:
     work = replace(work, tables=(Table(10**6, lookups=20, bag=True), Table(10**6, lookups=2)))
-    return race_steps(f"Bags of 20, {ids} ids", {OURS: jax_steps.by_grad(work)} | peers(work))
+    return race_steps(f"Bags of 20, {ids} ids", both_routes(work) | peers(work))
 
 
 def mixed_tables(work: Work, ids: str) -> Result:
     work = replace(work, tables=MIXED_TABLES, mlp=True)
-    ours = {OURS: jax_steps.by_grad(work), f"{OURS}, row_sparse": jax_steps.stock(work, wrap=True)}
-    return race_steps(f"26 tables and an MLP, {ids} ids", ours | peers(work))
+    return race_steps(f"26 tables and an MLP, {ids} ids", both_routes(work) | peers(work))
 
 
 def run() -> list[Result]:
