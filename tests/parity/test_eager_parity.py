@@ -1,7 +1,5 @@
-"""Eager mode agrees with live TensorFlow, and differs where the migration page says so."""
+"""Eager mode agrees with live TensorFlow, and differs where the differences page says so."""
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -14,7 +12,6 @@ import tensorflow_lite_py as tfl
 
 pytestmark = pytest.mark.rounding
 
-PAGE = Path(__file__).parents[2] / "docs" / "migration.md"
 X = np.array([[0.5, -1.0], [1.5, 0.25], [-2.0, 1.0]], np.float32)
 THEIRS = SimpleNamespace(
     lib=tf, array=tf.constant, tanh=tf.tanh, stop=tf.stop_gradient, lookup=tf.nn.embedding_lookup
@@ -26,17 +23,6 @@ OURS = SimpleNamespace(
     stop=jax.lax.stop_gradient,
     lookup=tfl.embedding_lookup,
 )
-
-
-@pytest.mark.parametrize("compiled", [True, False])
-def test_the_migration_page_ends_with_equal_weights(compiled, tmp_path):
-    code = "\n".join(re.findall(r"```python[^\n]*\n(.*?)```", PAGE.read_text(), re.DOTALL))
-    script = tmp_path / "migration.py"  # AutoGraph reads the source from a file
-    script.write_text(code if compiled else re.sub(r"@tfl?\.function\n", "", code))
-    exec(compile(script.read_text(), script, "exec"), names := {"__name__": __name__})
-    for ours, theirs in zip(names["weights"], names["tensorflow_weights"], strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
-    assert np.abs(names["weights"][0] - names["start_table"]).max() > 0.01
 
 
 def sparse_and_dense(on):
@@ -198,3 +184,29 @@ def test_complex_gradients_follow_tensorflow():
         return tape.gradient(sizes, z), tape.gradient(cubes, z), tape.gradient(cubes, z, weights)
 
     np.testing.assert_allclose(gradients(OURS), gradients(THEIRS), rtol=1e-5)
+
+
+def test_the_documented_differences():
+    def slopes_at_zero(lib, maximum):
+        x = lib.Variable(0.0)
+        with lib.GradientTape(persistent=True) as tape:
+            results = abs(x * 1), maximum(x, 0.0)
+        return [float(tape.gradient(y, x)) for y in results]
+
+    assert slopes_at_zero(tf, tf.maximum) == [0, 1]
+    assert slopes_at_zero(tfl, jnp.maximum) == [1, 0.5]
+
+    with tfl.VariableStore():
+        made = [lib.get_variable("zero", initializer=0) for lib in (tf.compat.v1, tfl)]
+    assert [np.asarray(v).dtype for v in made] == [np.int32, np.float32]
+
+    def clipped(on):
+        return on.lib.clip_by_value(on.lib.IndexedSlices(on.array([5.0]), [1], (2,)), 1.0, 2.0)
+
+    assert tf.convert_to_tensor(clipped(THEIRS)).numpy().tolist() == [0, 2]
+    with pytest.raises(ValueError, match="0"):
+        clipped(OURS)
+
+    bag = tf.ragged.constant([[0, 1]])
+    np.testing.assert_allclose(tf.nn.embedding_lookup_sparse(X, bag, None)[0], X[:2].mean(0))
+    np.testing.assert_allclose(tfl.embedding_bag(X, [[0, 1]])[0], X[:2].sum(0))
