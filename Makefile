@@ -4,10 +4,14 @@ VENV ?= .venv
 CPP = $(wildcard tensorflow_lite_py/kernels/cpu/*.h tensorflow_lite_py/kernels/cpu/*.cc)
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint parity bench sanitize h100 gpu
+.PHONY: demo docs test lint parity bench sanitize h100 gpu
 
 demo: $(VENV)/has-examples
 	$(VENV)/bin/python examples/recommender.py
+
+docs: $(VENV)/has-docs
+	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build
+	@echo "Open out/site/index.html. To search it, run $(VENV)/bin/mkdocs serve."
 
 # TESTS picks some of them, as in: make test TESTS=tests/kernels
 test: $(VENV)/has-test

@@ -1,6 +1,5 @@
-"""The examples in the README and the docs run, their links resolve, and no name is left out."""
+"""The examples in the README and the docs run, and their links resolve."""
 
-import inspect
 import re
 from pathlib import Path
 
@@ -9,12 +8,15 @@ import pytest
 import tensorflow_lite_py as tfl
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 EXAMPLES = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+NEEDS_TENSORFLOW = "migration.md"  # tests/parity runs it
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLES.search(p.read_text())], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if EXAMPLES.search(p.read_text()) and p.name != NEEDS_TENSORFLOW],
+    ids=lambda p: p.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -35,7 +37,8 @@ def test_links_resolve():
                 ]
 
 
-def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
-    for module in tfl, tfl.optimizers, tfl.metrics, tfl.distribute, tfl.sampling, tfl.losses:
-        assert {x for x in module.__all__ if not inspect.ismodule(getattr(module, x))} <= listed
+def test_the_reference_covers_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    modules = re.findall(r"^::: tensorflow_lite_py\.(\w+)$", text, re.MULTILINE)
+    members = re.findall(r"^ +- (\w+)$", text, re.MULTILINE)
+    assert sorted(modules + members) == sorted(set(tfl.__all__) - {"__version__"})

@@ -94,3 +94,15 @@ def test_every_optimizer_state_is_exported():
     modules = (m for m in MODULES if m.__name__.startswith(tfl.optimizers.__name__))
     states = {x for m in modules for n, x in vars(m).items() if n.endswith("State") and is_ours(x)}
     assert tfl.optimizers.FtrlState in states and states <= set(CLASSES)
+
+
+def test_a_public_method_has_a_docstring():
+    """The reference leaves out any that has none."""
+    bare = {
+        f"{cls.__name__}.{name}"
+        for cls in CLASSES
+        for name, member in vars(cls).items()
+        if is_ours(function := getattr(member, "fget", member)) and inspect.isfunction(function)
+        if not name.startswith(("_", "tree_")) and not function.__doc__
+    }
+    assert bare == set()

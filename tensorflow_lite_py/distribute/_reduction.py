@@ -18,7 +18,7 @@ ADDS_REPLICAS = "sum_over_replicas"  # labels the equations of a `Reduction.SUM`
 
 
 class Reduction(enum.Enum):
-    """How the replicas' values combine. `FIRST` takes replica 0's.
+    """How the replicas' values combine: `SUM`, `MEAN`, or `FIRST`, which takes replica 0's.
 
     Wherever one is expected, its name serves too, in either case: `"SUM"` or `"mean"`.
     """

@@ -27,7 +27,10 @@ CachingDevice: TypeAlias = Location | Callable[[str], Location]
 
 
 class Reuse(enum.Enum):
-    """Whether `get_variable` may make a Variable, return one that exists, or do either."""
+    """Whether `get_variable` may make a Variable, return one that exists, or do either.
+
+    Its members are `CREATE_NEW_ONLY`, `REUSE_EXISTING_ONLY` and `REUSE_OR_CREATE_NEW`.
+    """
 
     CREATE_NEW_ONLY = "create_new_only"
     REUSE_EXISTING_ONLY = "reuse_existing_only"

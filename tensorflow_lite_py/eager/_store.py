@@ -54,6 +54,7 @@ class VariableStore:
 
     @property
     def trainable_variables(self) -> list[Variable]:
+        """The trainable Variables, oldest first."""
         return [variable for variable in self._variables.values() if variable.trainable]
 
     def collection(self, name: str) -> list[Any]:

@@ -26,7 +26,7 @@ def test_a_short_run_learns_resumes_and_serves(example, tmp_path, monkeypatch, c
     example.main()
     assert all(float(x.split()[-1]) > 0.65 for x in capsys.readouterr().out.splitlines()[-3:])
 
-    snippet = re.search(r"```py\n(.*?)```", (ROOT / "docs/raw-ids.md").read_text(), re.DOTALL)[1]
+    snippet = re.search(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL)[1]
     genres = ratings["genres"].str.count("[|]").max()
     exec(snippet.replace("* 9", f"* {genres}"), served := {})
     assert "tfl_" not in "".join(re.findall(r"custom_call @\w+", served["model"].mlir_module()))

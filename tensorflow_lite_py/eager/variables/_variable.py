@@ -29,6 +29,8 @@ Constraint = Callable[[jax.Array], jax.Array]
 class Variable(ActsAsArray):
     """An array of a fixed shape and dtype that can be assigned to. Tapes watch trainable ones.
 
+    It has an array's operators and attributes, such as `shape`, `dtype` and `T`.
+
     Every write returns the Variable. It needs the Variable's own dtype, and converts only Python
     numbers. The `scatter` methods work in place, at a cost that follows the number of rows.
 
