@@ -60,7 +60,9 @@ def read(flags: argparse.Namespace) -> pd.DataFrame:
         if "time" in table:
             table["time"] = _times(table["time"], sep, flags)
     except UnicodeError as error:
-        raise SystemExit(f"{flags.ratings} is not {flags.encoding}: pass --encoding.") from error
+        raise SystemExit(
+            f"{flags.ratings} is not {flags.encoding}: pass --encoding, such as cp1252 or utf-16."
+        ) from error
     except (OSError, ValueError, LookupError, re.error) as error:
         raise SystemExit(f"Cannot read {flags.ratings}: {error}") from error
     return table
@@ -100,9 +102,9 @@ def _cells(flags: argparse.Namespace) -> tuple[pd.DataFrame, str]:
             )
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         raise ValueError(
-            f"{str(error).strip()}\nEvery row should close its quotes, and have as many fields "
-            f"between {sep!r} as the first line, {line[:80]!r}. If that is a title, add "
-            "--skip-lines 1."
+            f"every row should close its quotes, and have as many fields between {sep!r} as the "
+            f"first line, {line[:80]!r}. If that is not the header, add --skip-lines.\n"
+            f"pandas says: {str(error).strip()}"
         ) from error
     cells.columns = [str(name + 1) if flags.no_header else name for name in cells]
     return cells.fillna(""), sep
@@ -160,9 +162,12 @@ def _times(text: pd.Series, sep: str, flags: argparse.Namespace) -> pd.Series:
     if not flags.date_format and _numbers(text[:100], sep, flags.decimal).notna().mean() > 0.5:
         times = _numbers(text, sep, flags.decimal)
         _refuse(text, times.isna(), "where other rows have a number.")
+        if times.between(1011900, 31122099).all() and (times % 10_000).between(1900, 2099).all():
+            why = "which looks like a date. Add --date-format %d%m%Y or --date-format %m%d%Y."
+            _refuse(text, times.notna(), why)
         return times
     times = pd.to_datetime(text, format=flags.date_format or "ISO8601", utc=True, errors="coerce")
     wanted = flags.date_format or "a number, or a date like 2024-01-31"
-    advice = "Correct it, or describe the dates as in --date-format '%d/%m/%Y %H:%M'."
+    advice = "Correct it, or give the form: 31.01.2024 18:30 is --date-format '%d.%m.%Y %H:%M'."
     _refuse(text, times.isna(), f"which is not {wanted}. {advice}")
     return times

@@ -112,6 +112,7 @@ def test_with_no_time_a_random_fifth_is_held_out_whatever_the_order(load):
         (CLEAN.replace("\n2,3,", '\n"2,3,').replace("\n2,5,", '\n2",5,'), "", "closing quote"),
         (CLEAN.replace(",2,0", ",2,2024-01-31"), "", "row 31 has '2024-01-31' as its time"),
         (DAY_FIRST, "", "--date-format"),
+        (DAY_FIRST.replace("/", ""), "", "looks like a date.*--date-format"),
         (SEMICOLONS.replace("4.5", "1,234"), "", "'1,234'.*thousands.*--decimal"),
         (SEMICOLONS, "--decimal ,", "'4.5' as its rating"),
         (CLEAN.replace("4.5", "4,5"), "", "as many fields"),

@@ -29,6 +29,7 @@ SHARED = """
 import keras
 lr, start = 0.05, np.float32(rng.normal(size=(2, 3, 4)))
 gradients = np.float32(rng.normal(size=(6, 2, 3, 4)) * [1, 1e-2, 1e-4, 1e-7])
+schedule = keras.optimizers.schedules.CosineDecay(1e-3, 5, warmup_target=0.01, warmup_steps=3)
 layers = [keras.layers.Embedding(100, 8), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
 model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
 """
@@ -52,7 +53,7 @@ for row, code in enumerate({settings!r}):
         optimizer.apply_gradients(zip(map(tf.constant, own), variables))
     finish(str(row), variables)
 
-optimizer = keras.optimizers.RMSprop(keras.optimizers.schedules.ExponentialDecay(0.01, 1, 0.9))
+optimizer = keras.optimizers.RMSprop(schedule)
 for number, (ids, targets) in enumerate(batches[:4]):
     if number == 2:
         model.save_weights("model.weights.h5")
@@ -111,11 +112,14 @@ def test_the_page(page, subtests):
                 optimizer.apply_gradients(zip(own, variables, strict=True))
             assert_ends_alike(variables, load(f"{row}_end"))
 
+    with subtests.test("another order"), pytest.raises(AssertionError, match="Check the order"):
+        load_slots(optimizer, [v.assign(saved[v.name]) for v in variables[::-1]], [], saved)
+
     with subtests.test("a Keras model, with a schedule"):
         model = page["model"]
         model.load_weights(page["folder"] / "model.weights.h5")
         variables = tfl.keras_variables(model)
-        optimizer = tfl.Optimizer(optax.rmsprop(optax.exponential_decay(0.01, 1, 0.9), eps=1e-7))
+        optimizer = tfl.Optimizer(optax.rmsprop(page["schedule"], eps=1e-7))
         load_slots(optimizer, variables, ["nu"], load("model"))
         for ids, targets in page["batches"][2:4]:
             with tfl.GradientTape() as tape:
