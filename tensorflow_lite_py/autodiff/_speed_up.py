@@ -1,5 +1,6 @@
 """What `row_sparse` runs in place of a step, and so what `explain` reads."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -36,3 +37,8 @@ def unwrapped(step: Any, through_jit: bool = False) -> tuple[Callable[..., Any],
             break
         step = step.__wrapped__
     return step, lazy
+
+
+def is_wrapped(step: Any) -> bool:
+    """Whether `row_sparse` is among the step's decorators."""
+    return hasattr(inspect.unwrap(step, stop=lambda x: hasattr(x, "_row_sparse")), "_row_sparse")

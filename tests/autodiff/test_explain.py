@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -20,7 +22,8 @@ def setup(tx, loss=pairwise_loss, grad=jax.value_and_grad, params=PARAMS):
 
 
 def test_the_table_of_a_sparse_step():
-    assert str(tfl.explain(*setup(ADAGRAD))).splitlines()[:-2] == [
+    step, *arguments = setup(ADAGRAD)
+    assert str(tfl.explain(tfl.row_sparse(step), *arguments)).splitlines()[:-2] == [
         "table            rows touched        cost",
         "params['items']  8,192 of 1,000,000  sparse",
         "params['users']  4,096 of 1,000,000  sparse",
@@ -62,7 +65,7 @@ def test_dense_tables_get_a_line_and_a_remedy(arguments, source, remedy):
     assert remedy in items.remedy
     with pytest.raises(ValueError, match="does not stay row-sparse") as raised:
         jax.eval_shape(tfl.row_sparse(arguments[0], strict=True), *arguments[1:])
-    assert str(report) in str(raised.value)
+    assert str(dataclasses.replace(report, unwrapped=False)) in str(raised.value)
 
 
 def test_a_returned_gradient_is_dense():
@@ -191,3 +194,15 @@ def test_only_work_on_a_table_counts_against_it(finish, sparse):
     keys = jax.random.split(jax.random.key(0), 50)
     report = tfl.explain(step, struct(1000, 4), struct(1000, 4), jnp.arange(4), keys)
     assert [(table.path, table.sparse) for table in report.tables] == [("table", sparse)]
+
+
+def test_it_says_when_the_step_is_not_wrapped():
+    def make_step(grad):
+        return lambda table, ids: table - grad(lambda table: table[ids].sum())(table)
+
+    plain, arguments = make_step(jax.grad), (jnp.ones((1000, 4)), jnp.array([1, 7]))
+    for step in plain, jax.jit(plain):
+        assert "use tfl.row_sparse(step)" in str(tfl.explain(step, *arguments))
+    wrapped = tfl.row_sparse(plain)
+    for step in wrapped, jax.jit(wrapped), lambda *x: wrapped(*x), make_step(tfl.grad):
+        assert not tfl.explain(step, *arguments).unwrapped

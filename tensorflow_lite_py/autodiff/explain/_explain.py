@@ -13,8 +13,8 @@ import jax
 
 from ... import kernels
 from ..._arrays import PyTree, is_inexact
-from ..._jaxprs import trace
-from .._speed_up import run_rewritten, unwrapped
+from ..._jaxprs import nested_equations, out_aval, trace
+from .._speed_up import is_wrapped, run_rewritten, unwrapped
 from .._steps import Step, trace_step
 from .._survey import Lookup, Survey, arguments_of
 from ._blame import LAZY_HELPS
@@ -35,7 +35,8 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> ExplainRepor
 
     >>> def step(table, ids):
     ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
-    >>> print(tfl.explain(step, jnp.ones((1000, 4)), jnp.array([1, 7])))  # doctest: +ELLIPSIS
+    >>> table, ids = jnp.ones((1000, 4)), jnp.array([1, 7])
+    >>> print(tfl.explain(tfl.row_sparse(step), table, ids))  # doctest: +ELLIPSIS
     table  rows touched  cost
     table  2 of 1,000    sparse
     <BLANKLINE>
@@ -44,7 +45,18 @@ def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> ExplainRepor
     plain, lazy = unwrapped(step, through_jit=True)
     traced = trace_step(plain, args, kwargs, check=False)
     donated = _donated(step, args, kwargs) if isinstance(step, jax.stages.Wrapped) else None
-    return explain_traced(traced, lazy, donated)
+    report = explain_traced(traced, lazy, donated)
+    if is_wrapped(step) or not any(table.sparse for table in report.tables):
+        return report
+    return dataclasses.replace(report, unwrapped=_scatters_into_tables(traced, report))
+
+
+def _scatters_into_tables(traced: Step, report: ExplainReport) -> bool:
+    """As `jax.grad` does. `tfl.grad`, or a `row_sparse` further in, leaves no such scatter."""
+    scatters = (x for x in nested_equations(traced.jaxpr) if x.primitive is jax.lax.scatter_add_p)
+    names = [x.name for x in traced.layout.inputs]
+    shapes = {traced.inputs[names.index(x.path)].shape for x in report.tables if x.sparse}
+    return any(out_aval(eqn).shape in shapes for eqn in scatters)
 
 
 def explain_traced(

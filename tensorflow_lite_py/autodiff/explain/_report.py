@@ -38,12 +38,15 @@ class Report:
         copied: the paths of arguments whose rows are written, but that are not donated.
         kernels: whether the row kernels run as C++ or in XLA, and why.
         lazy: whether the step is wrapped with `lazy=True`.
+        unwrapped: the step does not use this library yet, so `tables` says what it would cost
+            once it is wrapped in `row_sparse`.
     """
 
     tables: tuple[TableReport, ...]
     copied: tuple[str, ...]
     kernels: str | None = None
     lazy: bool = False
+    unwrapped: bool = False
 
     def __repr__(self) -> str:
         if not self.tables:
@@ -58,6 +61,9 @@ class Report:
             if table.source:
                 lines += ["", f"{table.path} is dense because of", f"  {table.source}"]
                 lines += [f"  Remedy: {table.remedy}"]
+        if self.unwrapped:
+            lines += ["", "Warning: these costs hold once the step is wrapped, and it is not."]
+            lines += ["  Remedy: use tfl.row_sparse(step) in its place."]
         if self.copied:
             lines += ["", "Warning: not donated, so copied whole on every step:"]
             lines += [f"  {path}" for path in self.copied]
@@ -75,7 +81,7 @@ def _cost(table: TableReport, lazy: bool) -> str:
         return "sparse, but each write passes over the whole table"
     if table.sparse:
         is_all = lazy and table.rows_touched == table.rows
-        return "lazy, though a batch has an id for every row" if is_all else "sparse"
+        return "lazy, but no faster: a batch has an id for every row" if is_all else "sparse"
     if lazy:
         return "dense, with the plain step's result"
     return "dense (so small that this is cheaper)" if table.small else "dense"
