@@ -129,8 +129,8 @@ class MirroredStrategy:
         if reduction is Reduction.FIRST or is_sparse(x):
             raise ValueError("axis goes with the SUM or the MEAN of arrays. Pass axis=None.")
         axis = normalize_axis_index(axis, x.ndim - 1, "Of one replica's value")
-        total = combine(widen(x), self.mesh, reduction)
-        total = total.sum(axis) if reduction is Reduction.SUM else total.mean(axis)
+        own = (jnp.sum if reduction is Reduction.SUM else jnp.mean)(widen(x), axis + 1)
+        total = combine(own, self.mesh, reduction)
         return total.astype(x.dtype) if is_inexact(x) else total
 
     def _run(self, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> PyTree:

@@ -13,23 +13,24 @@ import jax.numpy as jnp
 from .._arrays import is_inexact
 from .variables import _tracing
 from .variables._frame import current_frame
-from .variables._placement import default_placement, placing
+from .variables._placement import Placement, default_placement, placing
 from .variables._variable import Variable, cell_of
 
 
 def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable]:
-    """Moves a Keras model's state into Variables, for use with a tape and an `Optimizer`.
+    """Moves the state of a Keras model or metric into Variables, for a tape and an `Optimizer`.
 
     From then on the model and the Variables are one. Calling the model reads them, batch
     statistics and dropout seeds are written to them, and `predict`, `fit` and `save` see their
     current values. Call it once before the first step; later calls give the same Variables.
 
     Args:
-        model: a built model or layer, on Keras's JAX backend.
+        model: a built model, layer or metric, on Keras's JAX backend.
         trainable_only: if false, the result holds the rest of the state too, as a checkpoint needs.
 
     Returns:
-        A Variable for each of `model.trainable_variables`, or of `model.variables`, in order.
+        A Variable for each of `model.trainable_variables`, in order. Otherwise one for each of
+        `model.variables`, and then for the states of any stateful RNNs.
 
     >>> import keras
     >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
@@ -39,19 +40,60 @@ def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable
     >>> tape.gradient(loss, variables)[1].tolist()
     [4.0, 4.0]
     """
-    if not hasattr(model, "stateless_call"):
-        raise TypeError(f"model must be a Keras 3 model or layer, got {type(model).__name__}.")
-    if not model.built:
+    is_metric = hasattr(model, "stateless_update_state")
+    if not (is_metric or hasattr(model, "stateless_call")):
+        raise TypeError(
+            f"model must be a Keras 3 model, layer or metric, got {type(model).__name__}. In place "
+            "of a Keras optimizer, use tfl.Optimizer."
+        )
+    if not (model.variables if is_metric else model.built):
         raise ValueError("The model has no weights yet. Call it on a batch, or call its build.")
-    if new := [x for x in model.variables if not isinstance(x, _Backed)]:
-        _check_can_move(new)
-        weights = set(map(id, model.weights))
-        # All are made before any is swapped in, so that a failure leaves the model as it was.
-        made = [_variable_for(x, is_seed=id(x) not in weights) for x in new]
-        for own, variable in zip(new, made, strict=True):
-            del own._value
-            own.__class__, own.backing = _backed(own.__class__, id(own) not in weights), variable
-    return [x.backing for x in (model.trainable_variables if trainable_only else model.variables)]
+    placement = default_placement()
+    if is_metric:
+        everything = model.variables
+        _move(everything, set(), placement.for_sums())
+    else:
+        everything = [*model.variables, *_recurrent_states(model)]
+        _move(everything, set(map(id, model.variables)) - set(map(id, model.weights)), placement)
+    trainable = () if is_metric else model.trainable_variables
+    return [x.backing for x in (trainable if trainable_only else everything)]
+
+
+def _recurrent_states(model: Any) -> list[Any]:
+    """Keras leaves them out of `variables`."""
+    import keras
+
+    layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.RNN) and x.stateful)
+    return [state for layer in layers for state in keras.tree.flatten(layer.states)]
+
+
+def _move(variables: list[Any], seeds: set[int], placement: Placement) -> None:
+    if not (new := [x for x in variables if not isinstance(x, _Backed)]):
+        return
+    _check_can_move(new)
+    _give_fit_copies()
+    # All are made before any is swapped in, so that a failure leaves the model as it was.
+    made = [_variable_for(x, placement.for_seeds() if id(x) in seeds else placement) for x in new]
+    for own, variable in zip(new, made, strict=True):
+        del own._value
+        own.__class__, own.backing = _backed(own.__class__, id(own) in seeds), variable
+
+
+@functools.cache
+def _give_fit_copies() -> None:
+    """`fit` and `predict` donate the arrays that they read, which earlier reads may share."""
+    import keras
+
+    read = keras.Model._get_jax_state
+
+    @functools.wraps(read)
+    def copied(model: Any, *args: Any, **kwargs: Any) -> Any:
+        state, owned = read(model, *args, **kwargs), [*model.variables, *model.metrics_variables]
+        return (
+            jax.tree.map(jnp.copy, state) if any(isinstance(x, _Backed) for x in owned) else state
+        )
+
+    keras.Model._get_jax_state = copied
 
 
 class _Backed:
@@ -72,6 +114,14 @@ class _Backed:
         super().__setattr__(name, value)
         if name == "trainable":  # a layer was frozen or thawed
             cell_of(self.backing).may_train = bool(value) and is_inexact(self.backing)
+        elif name == "constraint":
+            self.backing.constraint = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy is a plain Keras variable."""
+        value = jnp.copy(self.backing.value)
+        state = {name: x for name, x in vars(self).items() if name != "backing"}
+        return object.__new__, (type(self).__bases__[1],), state | {"_value": value}
 
 
 class _BackedSeed(_Backed):
@@ -91,9 +141,8 @@ def _backed(kind: type, is_seed: bool) -> type:
     return type(kind.__name__, (_BackedSeed if is_seed else _Backed, kind), {})
 
 
-def _variable_for(own: Any, is_seed: bool) -> Variable:
-    placement = default_placement()
-    with placing(placement.for_seeds() if is_seed else placement):
+def _variable_for(own: Any, placement: Placement) -> Variable:
+    with placing(placement):
         return Variable(own._value, own.trainable, own.path, constraint=own.constraint)
 
 

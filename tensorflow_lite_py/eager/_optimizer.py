@@ -22,9 +22,10 @@ from .variables._access import peek, writing
 from .variables._cell import pinned
 from .variables._frame import current_frame, eagerly
 from .variables._function import Function
+from .variables._keras import refuse_keras
 from .variables._placement import ANYWHERE, Placement, placing
 from .variables._tracing import StandIn
-from .variables._variable import Variable, cell_of, cells_of, is_variable, refuse_keras
+from .variables._variable import Variable, cell_of, cells_of, is_variable
 
 _BUILDING = threading.RLock()
 

@@ -39,7 +39,7 @@ class VariableGetter(abc.ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if inspect.isfunction(vars(cls).get("__call__")):
+        if _needs_underlying_getter(vars(cls).get("__call__")):
             cls.__call__ = _standing_alone(cls.__call__)  # type: ignore[method-assign]
 
     @abc.abstractmethod
@@ -60,12 +60,22 @@ class VariableGetter(abc.ABC):
         """Gives the Variable. `underlying_getter` defaults each argument to the one given here."""
 
 
+def _needs_underlying_getter(call: object) -> bool:
+    if not inspect.isfunction(call):
+        return False
+    parameter = inspect.signature(call).parameters.get("underlying_getter")
+    return parameter is not None and parameter.default is parameter.empty
+
+
 def _standing_alone(call: Getter) -> Getter:
     @functools.wraps(call)
     def wrapper(self: VariableGetter, name: str, *args: Any, **options: Any) -> Variable:
         if args or options.get("underlying_getter") is not None:
             return call(self, name, *args, **options)
         options.pop("underlying_getter", None)
+        if not name:
+            raise ValueError(f"A Variable needs a name, got {name!r}.")
+        options["reuse"] = Scope().child(name, options.get("reuse"), None, None, None, None).reuse
         store = current_store() or VariableStore()
         return find_or_make(store, [functools.partial(call, self)], name, **options)
 

@@ -182,7 +182,10 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         return _scaled(self, lambda rows: rows / _as_scalar(scalar))
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(f"An IndexedSlices does not become dense by itself: {REMEDY}.")
+        raise TypeError(
+            f"An IndexedSlices does not become dense by itself: {REMEDY}. In place of a Keras "
+            "optimizer, use tfl.Optimizer."
+        )
 
     def __repr__(self) -> str:
         readable = isinstance(self._sealed, jax.Array) and is_array(self._values)

@@ -280,7 +280,8 @@ def test_each_replica_draws_from_its_own_key():
     )
 
 
-def test_a_mean_over_examples_is_summed_in_float32():
+def test_a_reduction_over_examples_does_not_overflow():
+    assert strategy_of(2).reduce("sum", jnp.full((2, 3), 200, jnp.uint8), axis=0) == 1200
     losses = jnp.full((2, 3), 6e4, jnp.float16)
     assert strategy_of(2).reduce("mean", losses, axis=-1) == losses[0, 0]
 

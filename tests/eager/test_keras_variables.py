@@ -1,5 +1,7 @@
 """A Keras model under the tape trains as its own stateless calls do, and stays a Keras model."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -95,6 +97,78 @@ def test_a_layer_that_is_thawed_later_trains():
     with tfl.GradientTape() as tape:
         total = layer(jnp.ones((3, 2))).sum()
     assert tape.gradient(total, tfl.keras_variables(layer))[1].tolist() == [3]
+
+
+def test_a_compiled_step_follows_freezing_thawing_and_new_constraints():
+    layer, traces = layers.Dense(1, bias_initializer="ones"), []
+    model = keras.Sequential([keras.Input((1,)), layer, layers.Dense(1, kernel_initializer="ones")])
+    variables, optimizer = tfl.keras_variables(model), tfl.Optimizer(optax.sgd(1.0))
+
+    @tfl.function
+    def step():
+        traces.append(None)
+        with tfl.GradientTape() as tape:
+            loss = layer(jnp.zeros((1, 1))).sum() + variables[-1].sum()
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+        return variables[1]
+
+    biases = []
+    for layer.trainable in True, False, True, False, True:
+        biases.append(step().item())
+    assert (biases, len(traces)) == ([0, 0, -1, -1, -2], 2)
+    layer.bias.constraint = abs
+    assert step() == 3
+
+
+def test_fit_and_predict_leave_earlier_reads_whole():
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+    kernel, x = tfl.keras_variables(model)[0], np.ones((2, 1), np.float32)
+    model.compile("sgd", "mse")
+    for use in lambda x, _: model.predict(x), model.evaluate, model.train_on_batch, model.fit:
+        before, expected = kernel.value, kernel.numpy()
+        use(x, 0 * x)
+        assert before == expected
+    assert pickle.loads(pickle.dumps(model.weights))[0].numpy() == kernel.numpy() < 1
+
+
+def test_a_stateful_rnn_keeps_its_state():
+    x, outputs = normal(0, 2, 3, 1), []
+    for compiled in False, True:
+        keras.utils.set_random_seed(0)
+        call = keras.Sequential([keras.Input(batch_shape=x.shape), layers.GRU(1, stateful=True)])
+        if compiled:
+            tfl.keras_variables(call)
+            call = tfl.function(lambda x, model=call: model(x))
+        outputs.append([call(x) for _ in range(2)])
+    assert_close(*outputs)
+
+
+def test_a_metric_counts_across_calls_and_replicas():
+    strategy = tfl.distribute.MirroredStrategy(Mesh(jax.devices("cpu")[:2], "replicas"))
+    mean, total = keras.metrics.Mean(), keras.metrics.Sum()
+    tfl.keras_variables(mean)
+    with strategy.scope("mean"):
+        tfl.keras_variables(total)
+    update = tfl.function(lambda x: mean.update_state(x))
+    for x in jnp.array([[1.0, 2.0], [3.0, 6.0]]):
+        update(x)
+        strategy.run(total.update_state, x)
+    assert (mean.result(), total.result()) == (3, 12)
+    total.reset_state()
+    assert total.result() == 0
+
+
+def test_a_write_that_compiling_would_lose_raises():
+    model, mean, optimizer = make(), keras.metrics.Mean(), keras.optimizers.SGD(momentum=0.9)
+    for write in (
+        lambda: model(IDS, training=True),
+        lambda: mean.update_state(1.0),
+        lambda: optimizer.apply([jnp.ones(1)], model.trainable_variables[-1:]),
+    ):
+        with pytest.raises(TypeError, match=r"would be\s+lost.*keras_variables.*tfl\.Optimizer"):
+            tfl.function(write)()
+    assert (mean(4.0), optimizer.iterations.numpy()) == (4, 0)
+    assert tfl.function(lambda x: keras.metrics.Mean()(x))(jnp.arange(3.0)) == 1
 
 
 @needs_cpu

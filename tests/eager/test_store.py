@@ -238,6 +238,16 @@ def test_a_getter_called_alone_makes_the_variable():
     with tfl.VariableStore() as store:
         assert Frozen()("w", shape=[3]) is get_variable("w")
     assert list(store.state()) == ["w"]
+    with pytest.raises(TypeError, match="Reuse"):
+        Frozen()("w", shape=[3], reuse=True)
+
+
+def test_a_getter_that_needs_no_underlying_one_is_called_as_written(store):
+    class Own(tfl.VariableGetter):
+        def __call__(self, name, *, scale, **options):
+            return tfl.Variable(scale, name=name)
+
+    assert [Own()("v", scale=x).item() for x in (1.0, 2.0)] == [1, 2]
 
 
 def test_calling_a_metric_updates_it_and_its_collections_are_read_back(store):

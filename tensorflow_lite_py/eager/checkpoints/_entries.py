@@ -13,7 +13,8 @@ from .._optimizer import Optimizer, keys_of
 from .._store import VariableStore
 from .._streaming_metric import StreamingMetric, state_of
 from ..variables._access import is_eager
-from ..variables._variable import Variable, is_variable, refuse_keras
+from ..variables._keras import refuse_keras
+from ..variables._variable import Variable, is_variable
 
 Entries = dict[str, Any]  # Variables, arrays and numbers, by name
 

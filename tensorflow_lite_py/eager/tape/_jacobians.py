@@ -41,7 +41,7 @@ def by_example(pull_back: PullBack, target: jax.Array) -> jax.Array | None:
             "batch_jacobian needs each target[i] to depend on source[i] alone, but these examples "
             "affect each other, as under batch normalization in training. Use jacobian."
         )
-    return jnp.where(mixes, jnp.nan, jacobian)
+    return jacobian * jnp.where(mixes, jnp.nan, 1).astype(jacobian.dtype)  # its gradient is NaN too
 
 
 def _basis(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:

@@ -16,7 +16,8 @@ from ..._jaxprs import BACKWARD, labelled
 from ...sparse._indexed_slices import Gradient, after_reads, is_sparse, with_values
 from ..variables import _tracing
 from ..variables._frame import current_frame
-from ..variables._variable import Variable, cell_of, is_variable, refuse_keras
+from ..variables._keras import refuse_keras
+from ..variables._variable import Variable, cell_of, is_variable
 from . import _backprop, _jacobians
 from ._backprop import Node
 from ._recorder import spare_recorder
@@ -283,6 +284,7 @@ def _pull_back(
     target: _Source, node: Node | None, sources: list[Node | None], weights: jax.Array
 ) -> list[jax.Array | None]:
     """Dense gradients, for a Jacobian."""
+    weights = weights * _ones_like(target)  # so that it is split over devices as the target is
     gradients = _backprop.backpropagate([(node, _seed(target, weights))] if node else [], sources)
     return [_conjugate(x.to_dense() if is_sparse(x) else x) for x in gradients]
 

@@ -65,7 +65,7 @@ class Function:
         self._fn, self._donate = fn, donate
         self._tracing = threading.RLock()
         # Keyed by the objects among the arguments, such as `self`: each has its own first call.
-        self._versions: dict[Hashable, dict[Hashable, _Compiled]] = {}
+        self._versions: dict[Hashable, dict[Hashable, list[_Compiled]]] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., PyTree]:
         return self if instance is None else types.MethodType(self, instance)
@@ -111,7 +111,7 @@ class Function:
             jax.default_matmul_precision.value,
             jax.sharding.get_abstract_mesh(),
         )
-        if compiled := self._versions.get(owners, {}).get(key):
+        if compiled := self._find(owners, key):
             return compiled, arguments
 
         _, with_tracers = splice_tree((args, kwargs), is_traced, is_variable)
@@ -121,7 +121,7 @@ class Function:
             return self._fn(*args, **kwargs)
 
         with self._tracing:
-            if compiled := self._versions.get(owners, {}).get(key):
+            if compiled := self._find(owners, key):
                 return compiled, arguments
             frame = Frame(owners not in self._versions, differentiated)
             program = stage(call, arguments, frame)
@@ -131,10 +131,16 @@ class Function:
                 program = stage(call, arguments, Frame(False, differentiated))
             compiled, versions = _Compiled(program), self._versions_of(owners)
             if not any(isinstance(x, jax.core.Tracer) for x in program.captured):
-                versions[key] = compiled
+                versions.setdefault(key, []).append(compiled)
         return compiled, arguments
 
-    def _versions_of(self, owners: tuple[Hashable, ...]) -> dict[Hashable, _Compiled]:
+    def _find(self, owners: Hashable, key: Hashable) -> _Compiled | None:
+        for compiled in self._versions.get(owners, {}).get(key, ()):
+            if compiled.is_current():
+                return compiled
+        return None
+
+    def _versions_of(self, owners: tuple[Hashable, ...]) -> dict[Hashable, list[_Compiled]]:
         if owners not in self._versions:
             self._versions[owners] = {}
             for owner in owners:
@@ -162,6 +168,14 @@ class _Compiled:
         self._jitted = {False: jax.jit(tfl_function), True: jax.jit(tfl_function, donate_argnums=0)}
         names = {eqn.primitive.name for eqn in nested_equations(program.jaxpr)}
         self._calls_back = any(name.endswith("_callback") for name in names)
+        self._traced_with = self._settings()
+
+    def is_current(self) -> bool:
+        """False once a Variable has been frozen, thawed or given another constraint."""
+        return self._settings() == self._traced_with
+
+    def _settings(self) -> list[tuple[bool, object]]:
+        return [(cell.may_train, getattr(cell.owner(), "constraint", None)) for cell in self._all]
 
     def call_eagerly(self, arguments: Arrays, donate: bool) -> PyTree:
         with locked(self._all):

@@ -15,6 +15,7 @@ from ._access import peek_stored, writing
 from ._cell import Cell
 from ._custom_rules import check_jaxpr
 from ._frame import Frame
+from ._keras import refuse_lost_keras_writes
 from ._tracing import StandIn
 
 
@@ -65,6 +66,7 @@ class Staged:
 
 def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> Staged:
     """Traces `function(*arguments)` once. It finds its Variables as it goes."""
+    refuse_lost_keras_writes()
     found = []
 
     def traced(*arguments: jax.Array) -> Arrays:

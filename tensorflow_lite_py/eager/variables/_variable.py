@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
@@ -48,7 +49,7 @@ class Variable(ActsAsArray):
     ([3.0, 6.0], [1.0, 2.0])
     """
 
-    _constraint: Constraint | None = None
+    constraint: Constraint | None = None
 
     def __init__(
         self,
@@ -70,7 +71,9 @@ class Variable(ActsAsArray):
                 f"{name or 'one'} again. Make it outside, or only if it does not exist yet."
             )
         value = initial_array(initial_value, dtype, label_for(name))
-        self.shape, self.dtype, self._constraint = value.shape, value.dtype, constraint
+        self.shape, self.dtype = value.shape, value.dtype
+        if constraint is not None:
+            self.constraint = constraint
         self._cell = Cell(self, name, value, bool(trainable))
         _access.place(self._cell, default_placement(), value)
         if frame is not None:
@@ -85,11 +88,6 @@ class Variable(ActsAsArray):
     def trainable(self) -> bool:
         """Whether tapes watch it unasked."""
         return self._cell.trainable
-
-    @property
-    def constraint(self) -> Constraint | None:
-        """What `Optimizer` applies to the value after each step."""
-        return self._constraint
 
     @property
     def value(self) -> jax.Array:
@@ -197,7 +195,7 @@ class Variable(ActsAsArray):
 
     def __reduce__(self) -> tuple[object, ...]:
         cell = self._cell
-        state = None if self._constraint is None else {"_constraint": self._constraint}
+        state = None if self.constraint is None else {"constraint": self.constraint}
         if not isinstance(cell.placement.sharding, jax.sharding.NamedSharding):
             return Variable, (self.value, self.trainable, self.name), state
         return _unpickle, (self.value, cell.may_train, self.name, cell.placement), state
@@ -208,8 +206,11 @@ class Variable(ActsAsArray):
             vars(twin).update(vars(self), _cell=self._cell.copy(twin))
         return twin
 
-    def __deepcopy__(self, memo: object) -> Variable:
-        return self.__copy__()
+    def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
+        twin = memo[id(self)] = self.__copy__()
+        if self.constraint is not None:  # it may be a method of the model that is being copied
+            twin.constraint = copy.deepcopy(self.constraint, memo)
+        return twin
 
     def _combine(self, function: Callable[..., jax.Array], delta: ArrayLike) -> Variable:
         with writing_one(self._cell, checked(self._cell, delta, "delta")) as agreed:
@@ -219,15 +220,6 @@ class Variable(ActsAsArray):
 
 def is_variable(leaf: object) -> TypeGuard[Variable]:
     return isinstance(leaf, Variable)
-
-
-def refuse_keras(leaf: object) -> None:
-    """Keras's class is called Variable too, so the usual errors would make no sense."""
-    if any(kind.__module__.startswith("keras.") for kind in type(leaf).__mro__):
-        raise TypeError(
-            f"This {type(leaf).__name__} is Keras's own. Before the first step, call variables = "
-            "tfl.keras_variables(model), and use those. For a checkpoint, add trainable_only=False."
-        )
 
 
 def cell_of(variable: Variable) -> Cell:

@@ -525,8 +525,12 @@ def test_batch_jacobian_refuses_examples_that_affect_each_other():
 
     x, centred = jnp.asarray(X), lambda x: x - x.mean(0)
     close(tfl.function(by_example)(jax.nn.softmax, x), jax.vmap(jax.jacobian(jax.nn.softmax))(x))
+    slope = jax.grad(lambda x: by_example(lambda x: centred(x) ** 2, x).sum())
     with pytest.raises(ValueError, match="affect each other"):
         by_example(centred, x)
     assert jnp.isnan(tfl.function(by_example)(centred, x)).all()
+    assert jnp.isnan(tfl.function(slope)(x)).all()
+    with jax.set_mesh(jax.make_mesh((3,), ("i",))):
+        close(by_example(jnp.square, jax.device_put(x, P("i"))), 2 * X[:, None] * np.eye(3))
     with pytest.raises(ValueError, match="same batch axis"):
         by_example(lambda x: x[1:], x)

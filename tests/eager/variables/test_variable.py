@@ -1,4 +1,5 @@
 import copy
+import functools
 import operator
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +122,11 @@ def test_dtype_converts_the_initial_value_unless_it_would_be_truncated():
 def test_a_copy_keeps_its_constraint():
     v = tfl.Variable(X, constraint=abs)
     assert copy.copy(v).constraint is pickle.loads(pickle.dumps(v)).constraint is abs
+    limit = tfl.Variable(1.0)
+    bounded = tfl.Variable(X, constraint=functools.partial(jnp.minimum, limit))
+    limit, bounded = copy.deepcopy((limit, bounded))
+    limit.assign(3.0)
+    assert bounded.constraint(X).max() == 3
     with pytest.raises(TypeError, match="function of the value"):
         tfl.Variable(X, constraint="non_neg")
 
