@@ -160,7 +160,9 @@ def test_a_metric_counts_across_calls_and_replicas():
 
 def test_a_write_that_compiling_would_lose_raises():
     model, mean, optimizer = make(), keras.metrics.Mean(), keras.optimizers.SGD(momentum=0.9)
+    builds_late = keras.metrics.R2Score()
     for write in (
+        lambda: builds_late.update_state(TARGETS, TARGETS),
         lambda: model(IDS, training=True),
         lambda: mean.update_state(1.0),
         lambda: optimizer.apply([jnp.ones(1)], model.trainable_variables[-1:]),

@@ -15,7 +15,7 @@ from ._access import peek_stored, writing
 from ._cell import Cell
 from ._custom_rules import check_jaxpr
 from ._frame import Frame
-from ._keras import refuse_lost_keras_writes
+from ._keras import refusing_lost_keras_writes
 from ._tracing import StandIn
 
 
@@ -66,11 +66,10 @@ class Staged:
 
 def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> Staged:
     """Traces `function(*arguments)` once. It finds its Variables as it goes."""
-    refuse_lost_keras_writes()
     found = []
 
     def traced(*arguments: jax.Array) -> Arrays:
-        with frame.entered():
+        with refusing_lost_keras_writes(frame), frame.entered():
             arrays, rebuild = splice_tree(function(*arguments))
             found.append((list(frame.written), list(frame.initial), rebuild))
             return [*arrays, *frame.written.values(), *frame.initial.values()]
