@@ -184,7 +184,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match=r"padded_rows\(10, mesh\) = 12"):
         shard_table(np.zeros((10, 2)), mesh_of(4))
     with pytest.raises(TypeError, match=r"Reduction\.SUM"):
-        all_reduce(1.0, "sum", "i")
+        all_reduce(1.0, "total", "i")
     with pytest.raises(TypeError, match=r"mean of tree\['n'\]"):
         all_reduce({"n": 1}, Reduction.MEAN, "i")
 
