@@ -29,8 +29,8 @@ def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable
         trainable_only: if false, the result holds the rest of the state too, as a checkpoint needs.
 
     Returns:
-        A Variable for each of `model.trainable_variables`, in order. Otherwise one for each of
-        `model.variables`, and then for the states of any stateful RNNs.
+        A Variable for each of `model.trainable_variables`, in order. With `trainable_only=False`,
+        one for each of `model.variables`, and then for the states of any stateful RNNs.
 
     >>> import keras
     >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
@@ -88,10 +88,9 @@ def _give_fit_copies() -> None:
 
     @functools.wraps(read)
     def copied(model: Any, *args: Any, **kwargs: Any) -> Any:
-        state, owned = read(model, *args, **kwargs), [*model.variables, *model.metrics_variables]
-        return (
-            jax.tree.map(jnp.copy, state) if any(isinstance(x, _Backed) for x in owned) else state
-        )
+        state = read(model, *args, **kwargs)
+        is_moved = any(isinstance(x, _Backed) for x in [*model.variables, *model.metrics_variables])
+        return jax.tree.map(jnp.copy, state) if is_moved else state
 
     keras.Model._get_jax_state = copied
 
