@@ -50,7 +50,7 @@ def get_variable(
     ...     tfl.get_variable("kernel", (3, 2)) is tfl.get_variable("kernel")
     True
     """
-    scope = current_scope().child(name, reuse, getter, initializer, regularizer, None)
+    scope = current_scope().child(name, reuse, getter, initializer, regularizer)
     if not name:
         raise ValueError(f"A Variable in the scope {scope.name!r} needs a name, got ''.")
     if (store := current_store()) is None:

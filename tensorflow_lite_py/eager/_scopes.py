@@ -75,7 +75,7 @@ def _standing_alone(call: Getter) -> Getter:
         options.pop("underlying_getter", None)
         if not name:
             raise ValueError(f"A Variable needs a name, got {name!r}.")
-        options["reuse"] = Scope().child(name, options.get("reuse"), None, None, None, None).reuse
+        options["reuse"] = Scope().child(name, options.get("reuse")).reuse  # which checks it
         store = current_store() or VariableStore()
         return find_or_make(store, [functools.partial(call, self)], name, **options)
 
@@ -95,10 +95,10 @@ class Scope:
         self,
         name: str,
         reuse: Reuse | None,
-        getter: Getter | None,
-        initializer: Any,
-        regularizer: Regularizer | None,
-        dtype: DTypeLike | None,
+        getter: Getter | None = None,
+        initializer: Any = None,
+        regularizer: Regularizer | None = None,
+        dtype: DTypeLike | None = None,
     ) -> Scope:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}.")

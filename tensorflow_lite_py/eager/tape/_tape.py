@@ -290,8 +290,8 @@ def _pull_back(
 
 
 def _check_floats(value: object, name: str) -> None:
-    refuse_keras(value)
     if not (isinstance(value, jax.Array) or is_variable(value)):
+        refuse_keras(value)
         raise TypeError(
             f"{name} must be a JAX array or a Variable, got {type(value).__name__}. A tape cannot "
             "follow Python numbers or NumPy arrays: convert with jnp.asarray, and use the result."
