@@ -8,6 +8,7 @@ PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 demo: $(VENV)/has-examples
 	$(VENV)/bin/python examples/recommender.py
+	$(VENV)/bin/python examples/feature_crosses.py
 
 docs: $(VENV)/has-docs
 	NO_MKDOCS_2_WARNING=1 $(VENV)/bin/mkdocs build

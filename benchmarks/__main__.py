@@ -20,6 +20,7 @@ SUITES = [
     "training",
     "one_line",
     "wrapping",
+    "any_step",
     "scaling",
     "processes",
     "vocabulary",

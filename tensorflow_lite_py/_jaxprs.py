@@ -18,7 +18,7 @@ AnyJaxpr = Jaxpr | ClosedJaxpr  # newer releases of JAX have only the one class
 Site = tuple[JaxprEqn, ...]  # an equation, after the calls and loops that enclose it
 T = TypeVar("T")
 
-BACKWARD = "transpose"  # JAX's own label for the equations of a backward pass
+FORWARD, BACKWARD = "jvp", "transpose"  # JAX's own labels for the equations under `grad`
 NEEDS_VALUES = (  # what a function raises if it can be run, but not traced
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -33,6 +33,13 @@ def opened(jaxpr: AnyJaxpr) -> tuple[Jaxpr, Sequence[Any]]:
 def avals_of(atoms: Iterable[Atom]) -> list[ShapedArray]:
     """Their types, for callers that know them to be arrays and not refs or tokens."""
     return [cast(ShapedArray, atom.aval) for atom in atoms]
+
+
+def shapes_given(jaxpr: AnyJaxpr) -> set[object]:
+    """Those of its inputs and outputs. An array of any other shape is an activation."""
+    inner = opened(jaxpr)[0]
+    atoms = *inner.constvars, *inner.invars, *inner.outvars
+    return {getattr(atom.aval, "shape", None) for atom in atoms}
 
 
 def in_aval(eqn: JaxprEqn, position: int = 0) -> ShapedArray:
@@ -51,6 +58,13 @@ def nested_equations(jaxpr: AnyJaxpr, seen: set[int] | None = None) -> Iterator[
             if id(inner) not in seen:
                 seen.add(id(inner))
                 yield from nested_equations(inner, seen)
+
+
+def equations_in(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """It, and those of its bodies."""
+    yield eqn
+    for body in core.jaxprs_in_params(eqn.params):
+        yield from nested_equations(body)
 
 
 def must_run(eqn: JaxprEqn) -> bool:

@@ -12,10 +12,12 @@ import tensorflow_lite_py as tfl
 ROOT = Path(tfl.__file__).parent
 # Lowest first. A module belongs to the longest name that it starts with.
 LAYERS = """
-    _arrays _hashing _splices _jaxprs _primitives _optional _moved
+    _arrays _hashing _splices _jaxprs _primitives _drafts _optional _moved
     kernels _norms sparse ops metrics sampling losses
-    autodiff autodiff.rules autodiff._rewrite autodiff._grad
-    autodiff._survey autodiff.lazy_steps autodiff._speed_up autodiff.explain autodiff._row_sparse
+    autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._shadow
+    autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
+    autodiff._pullback autodiff._grad
+    autodiff._steps autodiff._speed_up autodiff.explain autodiff._row_sparse
     optimizers
     eager._callers eager.variables eager.tape eager eager.checkpoints
     distribute

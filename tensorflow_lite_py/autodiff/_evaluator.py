@@ -14,6 +14,7 @@ from jax.extend.source_info_util import user_context
 from .. import kernels
 from .._jaxprs import bind
 from ._forms import Deferred, Form, Part, Patch, Rows, Running, Slots, Stacked, Value, zeros
+from ._ledger import Ledger
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,8 @@ class Evaluator:
     """Computes each thing once in a trace. A loop body or a branch gets a child, which sees its
     parent's arrays but cannot leak its own tracers into it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger, writes_all: bool) -> None:
+        self.ledger, self._writes_all = ledger, writes_all  # with no mask, each patch is written
         self.wholes: ChainMap[Form, jax.Array] = ChainMap()
         self._selections: ChainMap[frozenset[Slots], Selection] = ChainMap()
         # A value is held beside its result, so that no other can take its id.
@@ -45,7 +47,7 @@ class Evaluator:
         self._flats: dict[int, tuple[Value, jax.Array]] = {}
 
     def child(self) -> Evaluator:
-        child = Evaluator()
+        child = Evaluator(self.ledger, self._writes_all)
         child.wholes, child._rows = self.wholes.new_child(), self._rows.new_child()
         child._selections = self._selections.new_child()
         return child
@@ -96,18 +98,31 @@ class Evaluator:
             self.wholes[value] = self._compute_whole(value)
         return self.wholes[value]
 
-    def overwritten(self, old: Value, new: Value, selection: Selection) -> jax.Array:
-        """`old`, with the selected rows of `new`. No other row of `new` is computed."""
-        rows, table = self.rows(new, selection), self.whole(old)
-        # Even a cast that only drops a weak type would hide from `fuse` that the table is read.
-        table = table if table.dtype == rows.dtype else table.astype(rows.dtype)
-        return kernels.set_rows(table, selection.ids, rows).astype(rows.dtype)
+    def idle(
+        self, value: Value, support: dict[Slots, None], found: dict[Form, jax.Array]
+    ) -> jax.Array:
+        """What it would be if each gradient were zero. Their rows are added to `support`."""
+        if isinstance(value := self.cheapest(value), Rows):
+            support |= dict.fromkeys(value.background.support)
+            return zeros(value.aval)
+        if not isinstance(value, Deferred) or value.background.base is not None:
+            return self.whole(value)
+        if value not in found:
+            pairs = zip(value.operands, value.by_row, strict=True)
+            operands = [
+                self.idle(x, support, found) if by_row else self.whole(x) for x, by_row in pairs
+            ]
+            found[value] = bind(value.eqn, operands)[0]
+        return found[value]
 
     def _compute_rows(self, value: Value, selection: Selection) -> jax.Array:
         if isinstance(value, Rows):
             return _sum_parts(value, selection).astype(value.aval.dtype)
         # A patch will be written anyway, and a read of the old table would then force a copy.
-        is_read_back = isinstance(value, Patch) and not selection.covers(value.background.support)
+        is_read_back = isinstance(value, Patch) and (
+            not selection.covers(value.background.support)
+            or (self._writes_all and value.background.base is None)
+        )
         if isinstance(value, Deferred) and not is_read_back:
             operands = [
                 self.rows(operand, selection) if by_row else self.whole(operand)
@@ -121,6 +136,7 @@ class Evaluator:
             value.carry.wrong = True  # the loop is traced again, so this result is never used
             return zeros(value.aval)
         if isinstance(value, Rows):
+            self.ledger.lose(value.background.support)
             return densify(value)
         if isinstance(value, Stacked):
             return self.whole(value.flat).reshape(value.aval.shape)
@@ -133,9 +149,13 @@ class Evaluator:
     def _write(self, patch: Patch) -> jax.Array:
         source = patch.addend or patch
         selection = self.select(source.background.support, patch.aval.shape[0])
-        if patch.addend is None:
-            return self.overwritten(patch.table, patch, selection)
+        is_in_place = isinstance(patch.table, Patch) or not isinstance(patch.table, Form)
+        (self.ledger.gain if is_in_place else self.ledger.lose)(source.background.support)
         rows, table = self.rows(source, selection), self.whole(patch.table)
+        if patch.addend is None:
+            # Even a cast that only drops a weak type would hide from `fuse` that the table is read.
+            table = table if table.dtype == rows.dtype else table.astype(rows.dtype)
+            return kernels.set_rows(table, selection.ids, rows).astype(rows.dtype)
         subtracts = patch.eqn.primitive is lax.sub_p
         return kernels.add_rows(table, selection.ids, -rows if subtracts else rows)
 

@@ -215,6 +215,11 @@ def is_row_sparse(value: Value) -> TypeGuard[Form]:
     return isinstance(value, Form) and value.background.is_zero
 
 
+def support_of(values: Sequence[Value]) -> set[Slots]:
+    flat = (x.flat if isinstance(x, Stacked) else x for x in values)
+    return {slots for x in flat if isinstance(x, Form) for slots in x.background.support}
+
+
 def flat_aval(stack: ShapedArray) -> ShapedArray:
     return out_aval(jax.make_jaxpr(lambda x: lax.collapse(x, 0, 2))(stack).eqns[0])
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from .._arrays import PyTree, is_compiling
 from .._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
-from ..kernels import mark_untouched, row_axes
-from ..sparse._indexed_slices import after_reads, from_rows, is_sparse
-from ._interpreter import Goal
-from ._reach import Reach, reach_of_gradients
+from ..kernels import row_axes
+from ..sparse._indexed_slices import after_reads, is_sparse
+from ._pullback import pull_back
+from ._reach import Reach
 from ._rewrite import rewrite
 
 
@@ -106,7 +106,7 @@ def _forward(function: Callable[[PyTree], PyTree], inputs: PyTree, has_aux: bool
     if not (any(row_axes(jax.typeof(x)) for x in jax.tree.leaves(inputs)) and is_compiling()):
         return vjp()
     traced = trace(vjp)
-    return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, Goal.SPEED))
+    return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, for_speed=True))
 
 
 def _pull_back(
@@ -118,31 +118,40 @@ def _pull_back(
     except ValueError as error:
         raise ValueError(f"sparse must be a pytree prefix of the gradient: {error}") from None
     one = jnp.ones_like(loss)
+
+    def wants_rows(index: int, reach: Reach) -> bool:
+        shape = np.shape(with_paths[index][1])
+        return choices[index] is True or (
+            choices[index] == "auto" and not _is_read_in_parts(reach, shape)
+        )
+
     try:
         traced = trace(lambda pullback, one: jax.tree.leaves(pullback(one)), pullback, one)
     except NEEDS_VALUES:  # a custom backward rule that branches on values can only be run
-        gradients, reach = jax.tree.leaves(pullback(one)), [Reach.EVERYWHERE] * len(choices)
+        gradients = jax.tree.leaves(pullback(one))
     else:
-        allowed = [choice is not False for choice in choices]
-        gradients = rewrite(traced.jaxpr, traced.inputs, Goal.LOOKUPS, allowed)
-        reach = reach_of_gradients(traced.jaxpr, len(traced.inputs) - 1, 1)
+        gradients = [x.gradient for x in pull_back(traced.jaxpr, traced.inputs, wants_rows)]
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
             continue
-        if choices[index] == "auto" and reach[index] <= Reach.LOOKUPS and np.ndim(gradient):
-            gradients[index] = mark_untouched(jnp.asarray(gradient))
-        elif choices[index] is not True:
-            gradients[index] = jnp.asarray(gradient)
-        elif reach[index] <= Reach.ZERO and np.ndim(gradient) and len(gradient):
-            gradients[index] = from_rows(jnp.zeros(0, jnp.int32), gradient[:0], gradient.shape)
-        else:
+        gradients[index] = jnp.asarray(gradient)
+        if choices[index] is True:
             raise ValueError(
                 f"sparse=True, but the input{jax.tree_util.keystr(path)} of shape "
                 f"{np.shape(gradient)} is not read only through row lookups. tfl.explain shows "
                 "the line that reads it whole; pass 'auto' to allow a dense gradient."
             )
     return jax.tree.unflatten(structure, gradients)
+
+
+def _is_read_in_parts(reach: Reach, shape: tuple[int, ...]) -> bool:
+    """As in `x[0] * x[1]` of a vector, or `w[0]` and `w[1]` of two layers: these are no tables."""
+    if not reach.fixed:
+        return False
+    return len(shape) == 1 or (
+        sum(map(len, reach.fixed)) >= shape[0] == len(set().union(*reach.fixed))
+    )
 
 
 def _positions(numbers: Sequence[int], count: int) -> list[int]:

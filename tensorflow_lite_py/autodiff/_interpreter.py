@@ -7,7 +7,6 @@ missing rule costs time, and never correctness.
 from __future__ import annotations
 
 import copy
-import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Self, TypeGuard
@@ -16,23 +15,19 @@ import jax
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var, primitives
 
 from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
-from ..kernels import explicit_sharding, sum_rows, sum_spread
+from .._primitives import CALLS, CUSTOM_CALLS
+from ..kernels import explicit_sharding, launch_p, sum_rows, sum_spread
 from ._evaluator import Evaluator, densify
-from ._forms import Deferred, Form, Patch, Rows, Stacked, Value, is_row_sparse
+from ._forms import Form, Patch, Rows, Stacked, Value, is_row_sparse, support_of
+from ._ledger import key_of
 
 Results = Sequence[Value] | None  # None declines
+_OPENED = primitives.jit_p, primitives.remat_p, launch_p, *CALLS, *CUSTOM_CALLS
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
-
-
-class Goal(enum.Enum):
-    LOOKUPS = enum.auto()  # sparse exactly where lookups made it so: the type is part of the API
-    SPARSITY = enum.auto()  # sparse wherever the arithmetic allows
-    SPEED = enum.auto()  # the same, unless the table is so small that dense is cheaper
-    LAZY = enum.auto()  # all that `SPEED` follows, at any size: a dense table gets another result
 
 
 def is_cheaper_dense(slots: int, height: int) -> bool:
@@ -48,11 +43,12 @@ class Interpreter:
         self,
         rules: Mapping[Primitive, Rule],
         heights: frozenset[int],
-        goal: Goal,
-        stacks: Collection[tuple[int, ...]] = (),
+        stacks: Collection[tuple[int, ...]],
+        for_speed: bool,
+        evaluator: Evaluator,
     ) -> None:
-        self.rules, self.heights, self.goal, self.stacks = rules, heights, goal, stacks
-        self.evaluator = Evaluator()
+        self.rules, self.heights, self.stacks, self._for_speed = rules, heights, stacks, for_speed
+        self.evaluator = evaluator
         self.site: Site = ()  # of the equation being evaluated
         self._involved: dict[Jaxpr, bool] = {}
 
@@ -74,16 +70,6 @@ class Interpreter:
         live = live_equations(jaxpr, wanted)
         outputs = walk(jaxpr, arguments, self._step, constants=constants, equations=live)
         return list(map(self.evaluator.cheapest, outputs))
-
-    def run_step(
-        self,
-        jaxpr: AnyJaxpr,
-        arguments: Sequence[Value],
-        replaces: Mapping[int, int] | None = None,
-        constants: Sequence[jax.Array] | None = None,
-    ) -> list[Value]:
-        """Runs the whole program, or a body in which these results replace these arguments."""
-        return self.run(jaxpr, arguments, None, constants)
 
     def is_table(self, aval: AbstractValue) -> bool:
         has_rows = isinstance(aval, ShapedArray) and aval.shape and aval.shape[0] in self.heights
@@ -114,10 +100,7 @@ class Interpreter:
         return list(map(self.evaluator.cheapest, values))
 
     def can_be_rows(self, value: Value) -> TypeGuard[Form]:
-        if not (is_row_sparse(value) and self.is_table(value.aval) and is_inexact(value.aval)):
-            return False
-        is_computed = isinstance(value, Deferred) and value.background.support
-        return not (is_computed and self.goal is Goal.LOOKUPS)
+        return is_row_sparse(value) and self.is_table(value.aval) and is_inexact(value.aval)
 
     def as_rows(self, value: Value) -> Rows | None:
         """The value as a sum of rows, or None if it is not row-sparse."""
@@ -129,12 +112,13 @@ class Interpreter:
         return Rows(value.aval, parts)
 
     def prefers_dense(self, slots: int, aval: ShapedArray) -> bool:
-        return self.goal is Goal.SPEED and is_cheaper_dense(slots, aval.shape[0])
+        return self._for_speed and is_cheaper_dense(slots, aval.shape[0])
 
     def dense_if_small(self, rows: Rows) -> Value:
         if not self.prefers_dense(rows.slot_count, aval := rows.aval):
             return rows
         joined = rows.summands()
+        self.evaluator.ledger.has_small |= joined.spread is None
         if explicit_sharding(aval) or (
             joined.spread and (joined.spread.has_homes or joined.merged)
         ):
@@ -146,11 +130,13 @@ class Interpreter:
 
     def _step(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
         operands = list(map(self.evaluator.cheapest, operands))
-        rule, enclosing = self.rules.get(eqn.primitive), self.site
-        self.site = (*enclosing, eqn)
+        enclosing, self.site, ledger = self.site, (*self.site, eqn), self.evaluator.ledger
+        rule = None if key_of(self.site) in ledger.declined else self.rules.get(eqn.primitive)
         # Whatever stands in for the equation gets its mesh and its source line.
         with eqn.ctx.manager, source_info_util.user_context(eqn.source_info.traceback):
             results = rule(self, eqn, *operands) if rule else None
             results = bind(eqn, self.all_whole(operands)) if results is None else results
+        if eqn.primitive not in _OPENED:
+            ledger.note(self.site, support_of(operands), support_of(results))
         self.site = enclosing
         return results

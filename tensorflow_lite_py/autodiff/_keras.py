@@ -35,8 +35,3 @@ def check_can_be_lazy(step: Any) -> None:
             "gradient_accumulation_steps holds gradients back for a later step, so lazy=True would "
             "apply only the last batch's rows. Use a larger batch, or drop lazy=True."
         )
-    if getattr(optimizer, "use_ema", False):
-        raise ValueError(
-            "use_ema averages every row at every step, and fit copies that average over the "
-            "weights, so no row may be skipped. Drop use_ema, or drop lazy=True."
-        )

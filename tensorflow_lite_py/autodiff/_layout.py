@@ -3,13 +3,17 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import jax
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.tree_util import KeyPath
 
 from .._arrays import PyTree, is_array
 from . import _keras
+from .rules._loops import scan_layout
 
 
 class Leaf(NamedTuple):
@@ -23,35 +27,49 @@ class Layout(NamedTuple):
 
     inputs: list[Leaf]
     results: list[Leaf]
-    replaced: list[int | None]  # the outputs after the results: changes to these inputs, in place
-    is_from_keras: bool
+    sure: dict[int, int]  # the input that an output replaces
+    likely: dict[int, int]  # the same, where only their order says so
+    is_from_keras: bool = False
+    is_loop: bool = False
 
-    def name_of(self, output: int) -> str:
-        return self.results[output].name if output < len(self.results) else "change in place"
 
-    def is_certain(self, output: int) -> bool:
-        """Whether a library, and not the user, says which argument it replaces."""
-        return self.is_from_keras or output >= len(self.results)
+def layout_of(
+    step: Callable[..., PyTree], inputs: list[Leaf], result: PyTree, changed: Sequence[int | None]
+) -> Layout:
+    """The outputs after the result are changes to these inputs, in place."""
+    results, alike = leaves_of(result), defaultdict[object, list[list[int]]](list)
+    sure = {i: x for i, x in enumerate(changed, len(results)) if x is not None}
+    likely: dict[int, int] = {}
+    for prefix, contents, positions in _containers(inputs):
+        alike[contents] += [positions] if prefix else []  # all arguments together say nothing
+    for _, contents, outputs in _containers(results):  # a part that mirrors just one other
+        if len(alike[contents]) == 1 and sure.keys().isdisjoint(outputs):
+            sure |= zip(outputs, alike[contents][0], strict=True)
+    free = iter(enumerate(inputs))
+    for i, leaf in enumerate(results):
+        if any(x.shape == leaf.shape for x in inputs) and leaf.shape:
+            likely |= [(i, x) for x in islice((j for j, x in free if x.shape == leaf.shape), 1)]
+    results += [Leaf((), (), "change in place")] * len(changed)
+    return Layout(inputs, results, sure, likely, _keras.is_train_step(step))
 
-    def fits(self, output: int, argument: int) -> bool:
-        """Whether the output could be the argument's new value."""
-        if output >= len(self.results):
-            return self.replaced[output - len(self.results)] == argument
-        return self.results[output].shape == self.inputs[argument].shape
 
-    def mirrors(self) -> Iterator[dict[int, int]]:
-        """For each largest part of the result that is laid out like just one part of an argument:
-        the input in the place of each of its outputs."""
-        yield {i: x for i, x in enumerate(self.replaced, len(self.results)) if x is not None}
-        alike = defaultdict(list)
-        for prefix, contents, positions in _containers(self.inputs):
-            if prefix:  # the order of the arguments says nothing
-                alike[contents].append(positions)
-        taken: set[int] = set()
-        for _, contents, outputs in _containers(self.results):
-            if len(alike[contents]) == 1 and taken.isdisjoint(outputs):
-                taken.update(outputs)
-                yield dict(zip(outputs, alike[contents][0], strict=True))
+def layout_of_body(eqn: JaxprEqn, body: Jaxpr) -> Layout:
+    """A loop's carries replace each other. A branch that skips the step shows what each does."""
+    inputs = [Leaf((), (), "an array that it carries")] * len(body.invars)
+    results = [Leaf((), (), f"result in a {eqn.primitive}")] * len(body.outvars)
+    if eqn.primitive in (lax.scan_p, lax.while_p):
+        first, last = (eqn.primitive is lax.scan_p and scan_layout(eqn)) or (
+            len(inputs) - len(results),
+            len(inputs),
+        )
+        return Layout(inputs, results, dict(enumerate(range(first, last))), {}, is_loop=True)
+    passed = {
+        i: branch.invars.index(x)
+        for branch in jaxprs_in_params(eqn.params)
+        for i, x in enumerate(branch.outvars)
+        if x in branch.invars
+    }
+    return Layout(inputs, results, {}, passed)
 
 
 def leaves_of(tree: PyTree, root: str = "result") -> list[Leaf]:

@@ -1,67 +1,209 @@
-"""Tells where each gradient of a backward pass can be other than zero, even if it is dense.
+"""Tells, before run time, which values are zero except where a lookup's gradient wrote them.
 
-The tape gives None for an unconnected one. It and `grad` mark the untouched rows of one that only
-lookups reach, for `lazy`: see `kernels/_touched.py`.
+This is what "the rows that a gradient reads" means. It follows from the program alone, and not
+from whether the pass can hold that gradient by rows.
 """
 
-import enum
-from collections.abc import Sequence
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 from jax.core import Atom
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, Literal
 
-from .._jaxprs import AnyJaxpr, bodies_of, walk
-from .._primitives import ADDS, CALLS, PSUMS, pvary_p, reshard_p
-from ..kernels import spread_bags_p
+from .. import kernels
+from .._jaxprs import AnyJaxpr, avals_of, bodies_of, in_aval, opened, out_aval, walk
+from .._primitives import PSUMS, RELABELS, pvary_p
+from ._forms import Background, Fills
+from .rules._backgrounds import ELEMENTWISE, after_elementwise
+from .rules._indexing import SCATTERS, indexing_of
+from .rules._loops import scan_layout
 
-_CALLS = primitives.jit_p, *CALLS, primitives.remat_p, lax.cond_p
-_KEEP_ZEROS = {
-    *(*ADDS, *PSUMS, lax.mul_p, lax.div_p, lax.neg_p, lax.reduce_sum_p, lax.select_n_p),
-    *(lax.broadcast_in_dim_p, lax.pad_p, lax.reshape_p, lax.slice_p, lax.split_p, lax.squeeze_p),
-    *(lax.transpose_p, lax.convert_element_type_p, lax.copy_p, lax.sharding_constraint_p),
-    *(pvary_p, reshard_p),
-}
-
-
-class Reach(enum.IntEnum):
-    UNCONNECTED = 0  # the zeros that JAX gives an input on which the output does not depend
-    ZERO = 1  # computed from such zeros alone
-    CONSTANT = 2  # it ignores the cotangent, as a custom backward rule may, and need not be zero
-    LOOKUPS = 3  # it is zero but for what was looked up
-    COTANGENT = 4  # it is zero wherever the cotangent is
-    EVERYWHERE = 5
+WRITES = *SCATTERS, lax.scatter_p, *kernels.WRITES
+_MAKE_ROWS = kernels.spread_bags_p, kernels.sum_rows_p, kernels.sum_spread_p
+_KEEP_AXES = (
+    *(*RELABELS, *PSUMS, lax.stop_gradient_p),
+    *(lax.slice_p, lax.split_p, lax.rev_p, lax.concatenate_p),
+)
 
 
-def reach_of_gradients(backward: AnyJaxpr, residuals: int, cotangents: int) -> list[Reach]:
-    """`backward` takes that many residuals, and then that many cotangents."""
-    return _walk(backward, [Reach.CONSTANT] * residuals + [Reach.COTANGENT] * cotangents)
+class Reach(NamedTuple):
+    partial: bool = False  # it is zero, but for some places along `axes`
+    axes: frozenset[int] = frozenset()
+    fixed: tuple[range, ...] | None = ()  # those places, unless ids choose them
+    constant: Fills | None = None
+
+    @property
+    def is_zero(self) -> bool:
+        return self.partial and not self.axes
+
+    def moved(self, axes: Iterable[int]) -> Reach:
+        """After an op that puts its `axes` there. With none left, it may be nonzero anywhere."""
+        if not self.axes:
+            return self
+        return self._replace(axes=new) if (new := frozenset(axes)) else Reach()
+
+    def row_axes(self, shape: tuple[int, ...]) -> int:
+        """How many leading axes name a row: two for a stack, and none if it reads every row."""
+        if 1 in self.axes and (len(shape) > 2 or shape[0] < shape[1]):
+            return 2
+        return int(bool(shape) and (0 in self.axes or self.is_zero))
 
 
-def _walk(jaxpr: AnyJaxpr, inputs: Sequence[Reach]) -> list[Reach]:
-    def lift(atom: Atom, value: np.ndarray) -> Reach:
-        is_zero = isinstance(atom, Literal) and not np.any(value)
-        return Reach.UNCONNECTED if is_zero else Reach.CONSTANT
-
-    return walk(jaxpr, inputs, _after, lift)
+ZERO = Reach(True)
+UNCONNECTED = Reach(True)  # by identity: JAX's zeros for an input that the output ignores
+LOOKUPS = Reach(True, frozenset([0]), None)
 
 
-def _after(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
-    op, furthest = eqn.primitive, max(operands, default=Reach.CONSTANT)
-    if op in _CALLS and (bodies := bodies_of(eqn, operands)):
-        results = zip(*(_walk(*body) for body in bodies), strict=True)
-        return [max(*reaches, Reach.ZERO) for reaches in results]
+class Reaches:
+    """Of each value in a jaxpr and its bodies."""
+
+    def __init__(self, jaxpr: AnyJaxpr, inputs: Sequence[Reach] | None = None) -> None:
+        self._found: dict[int, Reach] = {}
+        self.outputs = self._walk(jaxpr, inputs or [Reach()] * len(opened(jaxpr)[0].invars))
+
+    def __getitem__(self, atom: Atom) -> Reach:
+        return (
+            _lift(atom, atom.val)
+            if isinstance(atom, Literal)
+            else self._found.get(id(atom), Reach())
+        )
+
+    def _walk(self, jaxpr: AnyJaxpr, inputs: Sequence[Reach]) -> list[Reach]:
+        def step(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
+            results = self._inside(eqn, operands) or [_after(eqn, operands)] * len(eqn.outvars)
+            self._found.update(zip(map(id, eqn.outvars), results, strict=True))
+            return results
+
+        self._found.update(zip(map(id, opened(jaxpr)[0].invars), inputs, strict=True))
+        return walk(jaxpr, inputs, step, _lift)
+
+    def _inside(self, eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
+        if eqn.primitive is lax.while_p:
+            given = operands[eqn.params["cond_nconsts"] :]
+            return self._loop(
+                eqn.params["body_jaxpr"], given, eqn.params["body_nconsts"], len(given)
+            )
+        if eqn.primitive is lax.scan_p:
+            layout = scan_layout(eqn)
+            return self._loop(eqn.params["jaxpr"], operands, *layout) if layout else []
+        branches = [self._walk(*body) for body in bodies_of(eqn, operands)]
+        return list(map(_joined, zip(*branches, strict=True)))
+
+    def _loop(self, body: AnyJaxpr, given: list[Reach], carry: int, scanned: int) -> list[Reach]:
+        xs = [x.moved(a - 1 for a in x.axes if a) for x in given[scanned:]]
+        carries = [_joined([x]) for x in given[carry:scanned]]
+        while True:
+            results = self._walk(body, [*given[:carry], *carries, *xs])
+            carries, before = list(map(_joined, zip(carries, results, strict=False))), carries
+            if carries == before:
+                return carries + [x.moved(a + 1 for a in x.axes) for x in results[len(carries) :]]
+
+
+def _lift(atom: Atom, value: Any) -> Reach:
+    (aval,) = avals_of([atom])
+    if not (isinstance(atom, Literal) and isinstance(aval.dtype, np.dtype)) or aval.shape:
+        return Reach()
+    return Reach(constant=(np.asarray(value, aval.dtype),)) if np.any(value) else UNCONNECTED
+
+
+def _joined(reaches: Sequence[Reach]) -> Reach:
+    """Of their sum."""
+    if not all(x.partial for x in reaches):
+        return Reach()
+    if not (written := [x for x in reaches if x.axes]):
+        return ZERO
+    is_fixed = all(x.fixed is not None for x in written)
+    fixed = tuple(dict.fromkeys(r for x in written for r in x.fixed or ())) if is_fixed else None
+    return (
+        written[0]._replace(fixed=fixed).moved(frozenset.intersection(*(x.axes for x in written)))
+    )
+
+
+def _after(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
+    op, params = eqn.primitive, eqn.params
+    if op in ELEMENTWISE:
+        return _after_arithmetic(eqn, operands)
     if op in (lax.broadcast_in_dim_p, pvary_p):
-        reach = operands[0]
-    elif op is lax.mul_p and furthest <= Reach.CONSTANT:
-        reach = max(min(operands), Reach.ZERO)
-    elif op in _KEEP_ZEROS:
-        reach = max(furthest, Reach.ZERO)
-    elif furthest <= Reach.CONSTANT:
-        reach = Reach.CONSTANT
-    elif op is lax.scatter_add_p:
-        reach = max(operands[0], Reach.LOOKUPS)
-    else:
-        reach = Reach.LOOKUPS if op is spread_bags_p else Reach.EVERYWHERE
-    return [reach] * len(eqn.outvars)
+        places = params.get("broadcast_dimensions", range(in_aval(eqn).ndim))
+        return operands[0].moved(places[a] for a in operands[0].axes)
+    if op in _MAKE_ROWS or (op is kernels.touched_p and params["shadow"]):
+        return LOOKUPS
+    if op is kernels.keep_p:
+        return _joined(operands[1:])
+    if op is lax.dot_general_p:
+        return _after_product(eqn, operands)
+    if op is lax.pad_p and operands[1].is_zero:
+        return _after_padding(eqn, operands[0])
+    if (
+        not (x := _joined(operands if op in _KEEP_AXES else operands[:1])).partial
+        or op in _KEEP_AXES
+    ):
+        return x
+    if op in WRITES:
+        access = indexing_of(eqn)
+        return _joined([x, LOOKUPS.moved(_narrowed(eqn, access.window)) if access else LOOKUPS])
+    if op is lax.transpose_p:
+        return x.moved(map(params["permutation"].index, x.axes))
+    if op is lax.reduce_sum_p:
+        return x.moved(a - sum(b < a for b in params["axes"]) for a in x.axes - {*params["axes"]})
+    if op is lax.squeeze_p or (op is lax.reshape_p and params["dimensions"] is None):
+        old, new = _spans(in_aval(eqn).shape), list(enumerate(_spans(out_aval(eqn).shape)))
+        return x.moved(
+            b for a in x.axes for b, (i, j) in new if max(i, old[a][0]) < min(j, old[a][1])
+        )
+    return Reach()
+
+
+def _narrowed(eqn: JaxprEqn, window: Sequence[int]) -> list[int]:
+    """The axes on which a write picks rows. A range of columns is none."""
+    shape, access = out_aval(eqn).shape, indexing_of(eqn)
+    return [
+        axis
+        for axis, size in enumerate(shape)
+        if window[axis] != size and not (access and axis in access.batched)
+        if axis == 0 or (access and window[axis] == 1) or (shape[axis + 1 :] and size > shape[0])
+    ]
+
+
+def _after_padding(eqn: JaxprEqn, x: Reach) -> Reach:
+    """The gradient of a slice."""
+    if x.is_zero or not (axes := _narrowed(eqn, in_aval(eqn).shape)):
+        return _joined([x])
+    start, end, gap = eqn.params["padding_config"][axes[0]]
+    rows = range(start, out_aval(eqn).shape[axes[0]] - end, gap + 1)
+    return x.moved({*axes, *x.axes}) if x.partial else Reach(True, frozenset(axes), (rows,))
+
+
+def _spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [(math.prod(shape[:a]), math.prod(shape[: a + 1])) for a in range(len(shape))]
+
+
+def _after_arithmetic(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
+    if not any(x.partial or x.constant for x in operands):
+        return Reach()
+    known = [
+        Background(fills=(np.zeros((), aval.dtype),) if x.partial else x.constant)
+        for x, aval in zip(operands, avals_of(eqn.invars), strict=True)
+    ]
+    if (result := after_elementwise(eqn, known)).is_zero:
+        return _joined([x for x in operands if x.partial])
+    return Reach() if any(x.axes for x in operands) else Reach(constant=result.fills)
+
+
+def _after_product(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
+    """Rows times a matrix, or a weighted sum of gradients. Any other product mixes the rows."""
+    summed, batched = eqn.params["dimension_numbers"]
+    free = [
+        [a for a in range(in_aval(eqn, i).ndim) if a not in (*summed[i], *batched[i])]
+        for i in (0, 1)
+    ]
+    for i, x in enumerate(operands):
+        if x.axes and (max(x.axes) < min(summed[i], default=0) or not free[1 - i]):
+            places = [*batched[i], *[-1] * (i * len(free[0])), *free[i]]
+            return x.moved(places.index(a) for a in x.axes if a in places)
+    return Reach()

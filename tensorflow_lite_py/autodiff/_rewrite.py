@@ -1,87 +1,96 @@
 """Runs the pass on a jaxpr, from arrays and `IndexedSlices` to arrays and `IndexedSlices`."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
 
 from .. import kernels
 from .._arrays import promoting
-from .._jaxprs import avals_of, nested_equations, opened
+from .._jaxprs import avals_of, in_aval, nested_equations, opened, shapes_given, trace
 from .._primitives import CUSTOM_CALLS
 from ..sparse._indexed_slices import Gradient, IndexedSlices, from_summands, is_sparse, summands
 from ..sparse._summands import Summands
-from ._forms import Part, Rows, Slots, Value
-from ._interpreter import Goal, Interpreter, Rule, is_cheaper_dense
-from .rules import GRADIENT_RULES, RULES
+from ._evaluator import Evaluator
+from ._forms import Part, Rows, Slots, Value, support_of
+from ._interpreter import Interpreter, Rule, is_cheaper_dense
+from ._ledger import Ledger
+from .rules import RULES
 from .rules._indexing import partial_access
 from .rules._kernels import table_of
-from .rules._lazy import LazyRules
+from .rules._lazy import is_mask
 from .rules._stacks import Stack, stacks_in, with_stacks
 
 _Operands = Sequence[jax.Array | Summands]
+_FUSED = {
+    kernels.launch_p,
+    kernels.spread_bags_p,
+    *kernels.WRITES,
+}  # the pass always speeds these up
 
 
 def rewrite(
     jaxpr: ClosedJaxpr,
     arguments: Sequence[Gradient],
-    goal: Goal,
-    may_be_sparse: Sequence[bool] | None = None,
-    lazy: LazyRules | None = None,
-    engine: Callable[..., Interpreter] = Interpreter,
+    *,
+    may_be_sparse: Sequence[bool] = (),
+    for_speed: bool = False,
+    retreats: bool = True,
 ) -> list[Gradient]:
-    """Evaluates `jaxpr`. An output marked in `may_be_sparse` is an `IndexedSlices` if it can be."""
-    inner, constants = opened(jaxpr)
-    rules = GRADIENT_RULES if goal is Goal.LOOKUPS else RULES
-    if not all(isinstance(var.aval, ShapedArray) for var in (*inner.constvars, *inner.invars)):
-        rules = _without(rules, CUSTOM_CALLS)  # a ref cannot enter the custom_jvp below
-    equations = [eqn for eqn in nested_equations(jaxpr) if eqn.primitive in rules]
-    heights = {table.shape[0] for table in map(table_of, equations) if table is not None}
-    heights |= {x.dense_shape[0] for x in arguments if is_sparse(x)}
-    stacks: set[Stack] = set()
-    if goal in (Goal.SPEED, Goal.LAZY):
-        inputs = avals_of([*inner.constvars, *inner.invars])
-        if stacks := stacks_in(equations, inputs, heights, goal):
-            rules = with_stacks(rules)
-            heights |= {height for fields, rows in stacks for height in (rows, fields * rows)}
-        trained = {getattr(x, "shape", None) for x in inputs if goal is Goal.LAZY}
-        heights |= {
-            x.table.shape[0]
-            for x in map(partial_access, equations)
-            if x and x.table.shape[:2] not in stacks
-            if x.table.shape in trained or not is_cheaper_dense(x.slots, x.table.shape[0])
-        }
-    if lazy:
-        rules, heights = {**rules, **lazy.rules}, heights | lazy.heights
-    if not heights:
-        return jaxpr_as_fun(jaxpr)(*arguments)
-    root = Interpreter(rules, frozenset(heights), goal, stacks)
-    allowed = may_be_sparse or [False] * len(inner.outvars)
+    """Evaluates `jaxpr`.
 
-    def evaluate(
-        constants: Sequence[jax.Array], operands: _Operands, without: Collection[Primitive] = ()
-    ) -> _Operands:
-        @kernels.fuse
-        def run() -> _Operands:
-            interpreter = engine(_without(rules, without), root.heights, goal, stacks)
-            values = list(map(_as_value, operands, avals_of(inner.invars)))
-            return _as_outputs(
-                interpreter, interpreter.run_step(inner, values, None, constants), allowed
-            )
+    Args:
+        may_be_sparse: marks the outputs that are an `IndexedSlices` if they can be.
+        for_speed: leave a table dense if it is so small that this is cheaper.
+        retreats: run as written any gradient that ends up dense all the same.
+    """
+    inner, constants = opened(jaxpr)
+    rules: Mapping[Primitive, Rule] = RULES
+    if not all(isinstance(var.aval, ShapedArray) for var in (*inner.constvars, *inner.invars)):
+        rules = {op: rule for op, rule in RULES.items() if op not in CUSTOM_CALLS}  # see below
+    equations = [eqn for eqn in nested_equations(jaxpr) if eqn.primitive in rules]
+    allowed = may_be_sparse or [False] * len(inner.outvars)
+    sparse: list[Any] = [*filter(is_sparse, arguments), *compress(avals_of(inner.outvars), allowed)]
+    heights, stacks = _tables_in(equations, shapes_given(jaxpr), for_speed)
+    if not (heights := heights | {x.shape[0] for x in sparse}):
+        return jaxpr_as_fun(jaxpr)(*arguments)
+    rules = with_stacks(rules) if stacks else rules
+    is_masked = any(map(is_mask, equations))
+    can_be_plain = not any(map(is_sparse, arguments)) and _FUSED.isdisjoint(
+        x.primitive for x in equations
+    )
+
+    def engine(ledger: Ledger) -> Interpreter:
+        evaluator = Evaluator(ledger, writes_all=for_speed and not is_masked)
+        return Interpreter(rules, heights, stacks, for_speed, evaluator)
+
+    def evaluate(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
+        def run(ledger: Ledger) -> _Operands:
+            values, interpreter = map(_as_value, operands, avals_of(inner.invars)), engine(ledger)
+            results = interpreter.run(inner, list(values), None, constants)
+            return list(map(partial(_as_output, interpreter), results, allowed))
 
         # The user's code was checked as it was traced. The pass's caches outlive nested traces.
         with jax.check_tracer_leaks(False), promoting():
-            return run()
+            traced = trace(partial(run, ledger := Ledger()))
+            if retreats and (ledger.lost or ledger.has_small):
+                # A write gains nothing if its table has to be copied first.
+                copies = ledger.lost and not is_masked and kernels.needed_after_writes(traced.jaxpr)
+                gained = set() if copies else ledger.gained
+                if can_be_plain and not gained:
+                    return jax.core.eval_jaxpr(inner, constants, *operands)
+                if wasted := ledger.lost - gained:
+                    traced = trace(partial(run, Ledger(wasted)))
+            return kernels.run_fused(traced)
 
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
-    # rewritten program gets the derivative of the original one.
+    # rewritten program gets the derivative of the original one. A ref could not enter this.
     def original(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
-        if (
-            lazy or goal is Goal.LAZY
-        ):  # the program as written is the dense optimizer, which has other results
-            return _joined(evaluate(constants, operands, without=CUSTOM_CALLS))
         dense = [from_summands(x).to_dense() if isinstance(x, Summands) else x for x in operands]
         outputs = jax.core.eval_jaxpr(inner, constants, *dense)
         if not any(allowed):
@@ -91,7 +100,7 @@ def rewrite(
 
     operands = [summands(x) if isinstance(x, IndexedSlices) else x for x in arguments]
     custom = (eqn.params["call_jaxpr"] for eqn in equations if eqn.primitive in CUSTOM_CALLS)
-    if any(map(root.involves_tables, custom)):
+    if any(map(engine(Ledger()).involves_tables, custom)):
         differentiable = jax.custom_jvp(lambda *inputs: _joined(evaluate(*inputs)))
         differentiable.defjvp(lambda primals, tangents: jax.jvp(original, primals, tangents))
         outputs = differentiable(list(constants), _joined(operands))
@@ -100,10 +109,21 @@ def rewrite(
     return [from_summands(x) if isinstance(x, Summands) else x for x in outputs]
 
 
-def _without(
-    rules: Mapping[Primitive, Rule], primitives: Collection[Primitive]
-) -> dict[Primitive, Rule]:
-    return {primitive: rule for primitive, rule in rules.items() if primitive not in primitives}
+def _tables_in(
+    equations: Sequence[JaxprEqn], given: set[object], for_speed: bool
+) -> tuple[frozenset[int], set[Stack]]:
+    """The heights of the tables, and the stacks."""
+    heights = {table.shape[0] for table in map(table_of, equations) if table is not None}
+    heights |= {in_aval(x).shape[0] for x in equations if is_mask(x) and x.params["axes"] == 1}
+    stacks = stacks_in(equations, given, heights, for_speed)
+    heights |= {height for fields, rows in stacks for height in (rows, fields * rows)}
+    for access in filter(None, map(partial_access, equations)):
+        shape = access.table.shape
+        is_wanted = (shape in given and not for_speed) or not is_cheaper_dense(
+            access.slots, shape[0]
+        )
+        heights |= {shape[0]} if is_wanted and shape[:2] not in stacks else set()
+    return frozenset(heights), stacks
 
 
 def _as_value(operand: jax.Array | Summands, aval: ShapedArray) -> Value:
@@ -112,15 +132,11 @@ def _as_value(operand: jax.Array | Summands, aval: ShapedArray) -> Value:
     return Rows(aval, (Part(Slots(operand.ids, operand.merged, operand.spread), operand.terms),))
 
 
-def _as_outputs(
-    interpreter: Interpreter, results: Sequence[Value], may_be_sparse: Sequence[bool]
-) -> _Operands:
-    sparse = {}
-    for index, allowed in enumerate(may_be_sparse):
-        rows = interpreter.as_rows(results[index]) if allowed else None
-        if rows and (rows.parts or interpreter.goal is Goal.SPARSITY):
-            sparse[index] = rows.summands()
-    return [sparse.get(index) or interpreter.whole(x) for index, x in enumerate(results)]
+def _as_output(interpreter: Interpreter, value: Value, may_be_sparse: bool) -> jax.Array | Summands:
+    if not (may_be_sparse and (rows := interpreter.as_rows(value))):
+        return interpreter.whole(value)
+    interpreter.evaluator.ledger.gain(support_of([value]))
+    return rows.summands()
 
 
 def _joined(operands: _Operands) -> _Operands:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from .._arrays import check_arguments_fit
+from .._jaxprs import labelled
 from . import _keras, _steps
-from ._speed_up import mark_wrapper, run_rewritten, unwrapped
+from ._rewrite import rewrite
+from ._speed_up import WRAPPED, mark_wrapper, masked, unwrapped
 from .explain import explain_traced
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -26,9 +28,9 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
             stay sparse is updated densely.
         strict: raise a `ValueError`, with the text of `explain`, if a table is dense for any
             reason but its small size.
-        lazy: for optimizers that move every row, like Adam. The rows looked up get the update
-            that `step` gives them, in each table and in its optimizer's state. All other rows
-            stay unchanged. A table that `explain` calls dense may get the plain update instead.
+        lazy: for optimizers that move every row, like Adam. The optimizer's update and new
+            state are kept in the rows that the gradient reads. In all other rows the update is
+            zero and the state keeps its bits. All else that the step does is done in full.
 
     Returns:
         A function with the arguments and results of `step`. Without `lazy`, the results are equal
@@ -57,7 +59,8 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         traced = _steps.trace_step(plain, args, kwargs, check=True)
         if strict:
             _check_stays_sparse(traced, lazy)
-        outputs = run_rewritten(traced, traced.inputs, lazy)
+        with labelled(WRAPPED):
+            outputs = rewrite(masked(traced, lazy), traced.inputs, for_speed=True)
         return traced.rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
     mark_wrapper(sparse_step, lazy)

@@ -2,23 +2,20 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
-from ..sparse._indexed_slices import Gradient
-from ._interpreter import Goal
-from ._rewrite import rewrite
 from ._steps import Step
-from .lazy_steps import LazyInterpreter
+from .lazy import with_masks
+
+WRAPPED = "row_sparse"  # labels the equations that it makes
 
 
-def run_rewritten(step: Step, inputs: Sequence[jax.Array], lazy: bool) -> list[Gradient]:
-    if lazy:
-        return rewrite(step.jaxpr, inputs, Goal.LAZY, engine=partial(LazyInterpreter, step.layout))
-    return rewrite(step.jaxpr, inputs, Goal.SPEED)
+def masked(step: Step, lazy: bool) -> ClosedJaxpr:
+    return with_masks(step.jaxpr, step.inputs, step.layout if lazy else None)
 
 
 def mark_wrapper(wrapper: Any, lazy: bool) -> None:

@@ -1,22 +1,22 @@
 """Traces a user's training step, which may change its arguments in place.
 
 The step sees copies of them, so a change would be lost in silence. Changes to the Variables of Flax
-NNX objects are carried back to the originals, and any other is refused.
+NNX objects and to the entries of dicts and lists are carried back. Any other is refused.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from .._arrays import PyTree, is_array
+from .._arrays import PyTree
 from .._jaxprs import trace
 from .._splices import splice_tree
-from . import _keras
-from ._layout import Layout, leaves_of, named_arguments
+from ._layout import Layout, layout_of, leaves_of, named_arguments
+from ._spellings import plainly_spelled
 
 _Changes = dict[int, tuple[PyTree, PyTree]]  # old and new
 
@@ -46,25 +46,34 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
             copies, with_nodes = nodes_of((args, kwargs))
             nodes, find_changes = graph.joined(copies)
             args, kwargs = with_nodes(nodes)
-        # Plain containers are exempt: steps often rebind an entry of their batch.
+        entries = [(*place, place[0][place[1]]) for place in _places((*args, *kwargs.values()))]
         objects = jax.tree.leaves((args, kwargs), lambda x: type(x) not in (dict, list, tuple))
         before = jax.tree.leaves(objects)
         result, changes = step(*args, **kwargs), find_changes() if graph else {}
-        outputs = result, {position: new for position, (_, new) in changes.items()}
-        replaced = [positions.get(id(old)) for old, new in changes.values() if is_array(new)]
-        layouts.append(Layout(inputs, leaves_of(result), replaced, _keras.is_train_step(step)))
+        now = ((x, dict(_items(container)).get(key, x)) for container, key, x in entries)
+        rebound = {i: (old, new) for i, (old, new) in enumerate(now) if new is not old}
+        outputs = result, *({i: new for i, (_, new) in x.items()} for x in (changes, rebound))
+        replaced: list[int | None] = []
+        for old, new in *changes.values(), *rebound.values():
+            olds, news = splice_tree(old)[0], splice_tree(new)[0]
+            is_alike = leaves_of(old) == leaves_of(new)
+            replaced += [positions.get(id(x)) for x in olds] if is_alike else [None] * len(news)
+        layouts.append(layout_of(step, inputs, result, replaced))
         if check:
             _check_none_lost(objects, {*map(id, before), *map(id, jax.tree.leaves(outputs))})
         return outputs
 
     def rebuild(arrays: Iterable[jax.Array]) -> PyTree:
-        result, changes = traced.rebuild(arrays)
+        result, changes, rebound = traced.rebuild(arrays)
+        places = list(_places((*args, *(kwargs[name] for name in sorted(kwargs)))))
+        for i, new in rebound.items():
+            places[i][0][places[i][1]] = new
         if graph and changes:
             graph.apply(changes)
         return result
 
     traced = trace(call, args, kwargs)
-    return Step(traced.jaxpr, traced.inputs, rebuild, layouts[0])
+    return Step(plainly_spelled(traced.jaxpr), traced.inputs, rebuild, layouts[0])
 
 
 class _Graph:
@@ -94,6 +103,19 @@ class _Graph:
     def apply(self, changes: dict[int, jax.Array]) -> None:
         leaves = [changes.get(position, leaf) for position, leaf in enumerate(self._leaves)]
         self._nnx.update(self._nodes, jax.tree.unflatten(self._structure, leaves))
+
+
+def _items(container: PyTree) -> list[tuple[Any, PyTree]]:
+    if type(container) is dict:
+        return sorted(container.items())
+    return list(enumerate(container)) if type(container) in (list, tuple) else []
+
+
+def _places(container: PyTree) -> Iterator[tuple[PyTree, Any]]:
+    """The container and key of each entry that a step could assign to."""
+    for key, entry in _items(container):
+        yield from [] if type(container) is tuple else [(container, key)]
+        yield from _places(entry)
 
 
 def _check_none_lost(objects: Sequence[object], kept: set[int]) -> None:

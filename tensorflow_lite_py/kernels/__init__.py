@@ -4,10 +4,12 @@ Each has a plain JAX form, which defines it. `_lowering.py` alone picks a faster
 that uses them needs to know the platform.
 """
 
-from ._fusion import fuse
+from ._fusion import fuse, run_fused
+from ._hazards import needed_after_writes
 from ._ids import (
     MAX_HEIGHT,
     check_in_range,
+    in_range,
     in_shard,
     is_padding,
     lookup_ids,
@@ -46,5 +48,5 @@ from ._sharding import (
 from ._spread import Spread, join_slots, part_slots
 from ._spread_merge import gather_spread, group_spread, sum_spread, sum_spread_p
 from ._squares import Axes, add_up, sum_squares, sum_squares_p
-from ._touched import mark_untouched, on_touched_p
+from ._touched import Shadow, cover_p, keep, keep_p, listed, listed_rows, touched_p, touched_rows
 from ._xla import ordered_after

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from .._arrays import PyTree, is_compiling
-from .._jaxprs import must_run, trace
+from .._jaxprs import Traced, must_run, trace
 from ._graph import Computed, Edge, Node, flatten
+from ._hazards import tables_behind, with_writes_last
 from ._jobs import is_native
 from ._launch import launch_p
 from ._primitive import Kernel
@@ -32,19 +33,23 @@ def fuse(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """The same function, with its row kernels fused, and each write put after its table's reads."""
 
     def fused(*args: PyTree) -> PyTree:
-        if not is_compiling():
-            return function(*args)
-        traced = trace(lambda: function(*args))
-        nodes, results = flatten(traced.jaxpr)
-        partition = _Partition(results)
-        for node in reversed(_with_writes_last(nodes)):
-            partition.place(node)
-        arrays: Computed = {}
-        for stage in sorted(partition.stages, reverse=True):
-            _run_stage(partition.stages[stage][::-1], arrays)
-        return traced.rebuild([value.read(arrays) for value in results])
+        return run_fused(trace(lambda: function(*args))) if is_compiling() else function(*args)
 
     return fused
+
+
+def run_fused(traced: Traced) -> PyTree:
+    """`fuse`, for a function of no arguments that has been traced."""
+    if not is_compiling():
+        return traced()
+    nodes, results = flatten(traced.jaxpr)
+    partition = _Partition(results, tables_behind(nodes))
+    for node in reversed(with_writes_last(nodes)):
+        partition.place(node)
+    arrays: Computed = {}
+    for stage in sorted(partition.stages, reverse=True):
+        _run_stage(partition.stages[stage][::-1], arrays)
+    return traced.rebuild([value.read(arrays) for value in results])
 
 
 class _RowIds(NamedTuple):
@@ -75,7 +80,8 @@ class _Use(NamedTuple):
 
 
 class _Partition:
-    def __init__(self, results: Sequence[Edge]) -> None:
+    def __init__(self, results: Sequence[Edge], tables: dict[Edge, set[Edge]]) -> None:
+        self._tables = tables
         self.stages: dict[int, list[_Job]] = defaultdict(list)
         self._results = set(results)
         self._uses: dict[Edge, list[_Use]] = defaultdict(list)
@@ -128,11 +134,10 @@ class _Partition:
 
     def _own_job(self, node: Node, uses: list[_Use], live: list[Edge]) -> _Job:
         later = [use.job for use in uses] + (self._next_effect if node.eqn.effects else [])
-        floats = [x for x in live if jnp.issubdtype(getattr(x.aval, "dtype", int), jnp.floating)]
-        for table in node.inputs:
+        numbers = [x for x in live if isinstance(getattr(x.aval, "dtype", None), np.dtype)]
+        for table in dict.fromkeys(table for x in node.inputs for table in self._tables[x]):
             for writer in self._writers[table]:
-                # A result as large as the table may be a view of it, or may never be built.
-                if reads := [x for x in floats if x.aval.size != table.aval.size]:
+                if reads := [x for x in numbers if table not in self._tables[x]]:
                     writer.after.append(reads[0])
                     later.append(writer)
         stage = max((job.stage_before for job in later), default=0)
@@ -152,19 +157,6 @@ def _rows_of(node: Node) -> _RowIds:
     if node.eqn.primitive is zero_padding_p:
         return _RowIds(node.inputs[0], node.eqn.params["height"])
     return _RowIds(node.inputs[1], node.inputs[0].aval.shape[0])
-
-
-def _with_writes_last(nodes: Sequence[Node]) -> list[Node]:
-    """Each write waits until its result is needed, so that reads of the old table come first."""
-    ordered: list[Node] = []
-    waiting: dict[Edge, Node] = {}
-    for node in nodes:
-        ordered += [waiting.pop(value) for value in node.inputs if value in waiting]
-        if node.eqn.primitive in WRITES:
-            waiting[node.outputs[0]] = node
-        else:
-            ordered.append(node)
-    return [*ordered, *waiting.values()]
 
 
 def _run_stage(jobs: Sequence[_Job], arrays: Computed) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,8 +41,8 @@ class Node(NamedTuple):
         arrays.update(zip(self.outputs, results, strict=True))
 
 
-def flatten(jaxpr: AnyJaxpr) -> tuple[list[Node], list[Edge]]:
-    """The nodes and the results of a jaxpr that takes no arguments."""
+def flatten(jaxpr: AnyJaxpr, inputs: Sequence[Edge] = ()) -> tuple[list[Node], list[Edge]]:
+    """The nodes and the results of a jaxpr."""
     nodes: list[Node] = []
 
     def lift(atom: Atom, known: jax.Array) -> Edge:
@@ -58,7 +58,7 @@ def flatten(jaxpr: AnyJaxpr) -> tuple[list[Node], list[Edge]]:
         nodes.append(Node(eqn, inputs, list(map(Edge, avals_of(eqn.outvars)))))
         return nodes[-1].outputs
 
-    return nodes, walk(jaxpr, [], step, lift)
+    return nodes, walk(jaxpr, inputs, step, lift)
 
 
 def _is_worth_opening(eqn: JaxprEqn) -> bool:

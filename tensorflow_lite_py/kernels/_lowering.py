@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from .._arrays import promoting
 from .._jaxprs import in_aval
 from . import _jobs, _sharded, _xla
 from ._launch import launch_p, with_operands
@@ -23,7 +24,7 @@ from ._queue import queue_p
 from ._rows import add_rows_p, set_rows_p, take_rows_p, zero_padding_p
 from ._spread_merge import group_spread_p, sum_spread_p
 from ._squares import sum_squares_p
-from ._touched import on_touched_p
+from ._touched import cover_p, keep_p, touched_p
 
 _SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)  # on the CPU, in place
 _MAKE_WHOLE_ARRAYS = [
@@ -116,7 +117,7 @@ def _sharded_form(
     operands: Sequence[ir.Value],
     params: dict[str, Any],
 ) -> Form | None:
-    if kernel in (zero_padding_p, spread_bags_p, sum_squares_p, on_touched_p):  # XLA fuses these
+    if kernel in (zero_padding_p, spread_bags_p, sum_squares_p):  # XLA fuses these
         return None
     jobs = params["jobs"] if kernel is launch_p else [trace_form(kernel.bind, avals, params)]
     plans = [
@@ -169,8 +170,10 @@ def _lower(
 
 for _kernel in (
     *(look_up_p, sum_bags_p, spread_bags_p, group_ids_p, sum_rows_p, sum_squares_p),
-    *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, on_touched_p, launch_p),
+    *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, launch_p),
     *(group_spread_p, sum_spread_p, queue_p),
 ):
     mlir.register_lowering(_kernel, partial(_lower, _kernel, False), cacheable=False)
     mlir.register_lowering(_kernel, partial(_lower, _kernel, True), "cpu", cacheable=False)
+for _kernel in keep_p, touched_p, cover_p:
+    mlir.register_lowering(_kernel, mlir.lower_fun(promoting()(_kernel.plain)))

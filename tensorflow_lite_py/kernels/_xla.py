@@ -34,15 +34,21 @@ def ordered_after(ids: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:
     it drops an `optimization_barrier` too early for that to serve.
     """
     for read in reads:
-        comparable = read.size and jnp.issubdtype(read.dtype, jnp.floating)
-        if comparable and not sharding_of(read) and varying_axes(read) <= varying_axes(ids):
+        mesh = jax.typeof(read).sharding.mesh
+        is_here = mesh.empty or jax.sharding.get_abstract_mesh().axis_types in ((), mesh.axis_types)
+        if (
+            read.size
+            and is_here
+            and not sharding_of(read)
+            and varying_axes(read) <= varying_axes(ids)
+        ):
             ids = _after(ids, read)
     return ids
 
 
 @jax.jit
 def _after(ids: jax.Array, read: jax.Array) -> jax.Array:
-    first = lax.slice(read, (0,) * read.ndim, (1,) * read.ndim).reshape(())
+    first = lax.slice(read, (0,) * read.ndim, (1,) * read.ndim).reshape(()).real.astype(jnp.float32)
     return jnp.where((first < 0) & (first > 1), jnp.zeros((), ids.dtype), ids)
 
 

@@ -1,6 +1,6 @@
 """Runs any optax transform on the touched rows alone."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from .._arrays import PyTree, is_inexact
-from .._jaxprs import NEEDS_VALUES, labelled
-from ..autodiff.rules._lazy import INSIDE_LAZY
-from ..kernels import mark_untouched, on_touched_p
-from ..sparse._indexed_slices import Gradient, is_batched, is_sparse, restricted
+from .._jaxprs import NEEDS_VALUES
+from ..kernels import keep, listed_rows, touched_rows
+from ..sparse._indexed_slices import is_batched, is_sparse, restricted
 from ._sparse import as_transform, sparse
 from ._state_layout import held_gradients, row_layout
 
@@ -23,7 +22,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     Untouched rows and their state stay unchanged, so `lazy(optax.adam(1e-3))` is lazy Adam: its
     moments decay only when their row is touched, which differs from dense Adam. Dense leaves get
     plain `inner`, in the same call, so a global norm covers every leaf.
-    Masks see a table's real shape, but a norm or a mean of it, as in LAMB, sees the touched rows.
+    A transform that needs a whole table, as LAMB does, is computed whole and kept in those rows.
 
     Args:
         inner: an optax transform whose state is laid out by rows.
@@ -44,20 +43,23 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     ) -> tuple[PyTree, PyTree]:
         gradients = jax.tree.leaves(updates, is_leaf=is_sparse)
         tables = [i for i, x in enumerate(gradients) if is_sparse(x)]
-        marked = partial(_marked_update, inner, tables)
+        masked = partial(_masked_update, inner, dict.fromkeys(tables))
         if not tables:
-            return marked(updates, state, params, **extra_args)
+            return masked(updates, state, params, **extra_args)
         if any(is_batched(gradients[i]) for i in tables):
             raise ValueError(
                 "This IndexedSlices has batch axes. Add it up with its .sum(0) or .mean(0), or "
                 "call update under the same vmap."
             )
         try:
-            tx = sparse(optax.GradientTransformationExtraArgs(inner.init, marked))
+            tx = sparse(optax.GradientTransformationExtraArgs(inner.init, masked))
             return tx.update(updates, state, params, **extra_args)
         except NEEDS_VALUES:  # `inner` branches on values, so it can only be run, on whole tables
-            dense = jax.tree.map(_marked_dense, updates, is_leaf=is_sparse)
-            results, state = marked(dense, state, params, **extra_args)
+            dense = jax.tree.map(
+                lambda x: x.to_dense() if is_sparse(x) else x, updates, is_leaf=is_sparse
+            )
+            ids = {i: gradients[i].indices for i in tables}
+            results, state = _masked_update(inner, ids, dense, state, params, **extra_args)
             results = jax.tree.map(
                 lambda x, given: restricted(x, given) if is_sparse(given) else x, results, updates
             )
@@ -66,24 +68,24 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 
 
-def _marked_update(
+def _masked_update(
     inner: optax.GradientTransformationExtraArgs,
-    tables: Collection[int],
+    tables: Mapping[int, jax.Array | None],
     /,
     updates: PyTree,
     state: PyTree,
     params: PyTree = None,
     **extra_args: Any,
 ) -> tuple[PyTree, PyTree]:
-    """`inner.update` on dense gradients, with all that has rows passed through `on_touched`.
+    """`inner.update` on dense gradients, with its results kept in the rows that those read.
 
-    Any of them may stand for an `IndexedSlices` that an enclosing `sparse` was given. So a reason
-    not to be lazy is left in the mark, and raised only if the gradient turns out to be sparse.
+    `tables` came as `IndexedSlices`, with these ids if there is no pass to find them. An enclosing
+    `sparse` or `row_sparse` may know the rows of any other gradient too. So a reason not to be lazy
+    is left for it to raise.
     """
     structure: jax.tree_util.PyTreeDef
     with_paths, structure = jax.tree.flatten_with_path(updates)
-    gradients = [x for _, x in with_paths]
-    with_rows = [i for i, x in enumerate(gradients) if _has_rows(x)]
+    with_rows = [i for i, (_, x) in enumerate(with_paths) if is_inexact(x) and x.ndim and x.size]
     if not with_rows:
         return inner.update(updates, state, params, **extra_args)
     owners, refusals = row_layout(inner.init, updates, with_rows, state)
@@ -97,37 +99,22 @@ def _marked_update(
     if refused := [refusals[i] for i in tables if i in refusals]:
         raise ValueError(refused[0])
 
-    def mark(x: jax.Array, owner: int | None, *old: jax.Array, entering: bool) -> jax.Array:
-        if owner not in with_rows or jnp.shape(x)[:1] != gradients[owner].shape[:1]:
-            return x
-        path, refusal = with_paths[owner][0], refusals.get(owner)
-        return on_touched_p(
-            x, gradients[owner], *old, path=path, entering=entering, refusal=refusal
-        )[0]
+    def rows_of(i: int) -> jax.Array:
+        path, gradient = with_paths[i]
+        if (ids := tables.get(i)) is not None:
+            return listed_rows(gradient, ids)
+        return touched_rows(gradient, name=jax.tree_util.keystr(path), refusal=refusals.get(i))
 
-    def mark_each(tree: PyTree, entering: bool) -> PyTree:
-        leaves = enumerate(structure.flatten_up_to(tree))
-        return structure.unflatten(mark(x, i, entering=entering) for i, x in leaves)
+    touched = {i: rows_of(i) for i in with_rows}
 
-    slots, state_structure = jax.tree.flatten(state)
-    arguments = (
-        mark_each(updates, entering=True),
-        jax.tree.unflatten(state_structure, map(partial(mark, entering=True), slots, owners)),
-        None if params is None else mark_each(params, entering=True),
-    )
-    with labelled(INSIDE_LAZY):
-        results, state = inner.update(*arguments, **extra_args)
-    new_slots, state_structure = jax.tree.flatten(state)
-    new_slots = [
-        mark(new.astype(old.dtype) if owner in tables else new, owner, old, entering=False)
-        for new, old, owner in zip(new_slots, slots, owners, strict=True)
-    ]
-    return mark_each(results, entering=False), jax.tree.unflatten(state_structure, new_slots)
+    def kept(new: jax.Array, old: jax.Array | None, owner: int | None) -> jax.Array:
+        if owner not in touched or jnp.shape(new)[:1] != touched[owner].shape:
+            return new
+        new = new.astype(old.dtype) if old is not None and owner in tables else new
+        return keep(new, touched[owner], old)
 
-
-def _has_rows(gradient: jax.Array) -> bool:
-    return is_inexact(gradient) and gradient.ndim > 0 and gradient.size > 0
-
-
-def _marked_dense(gradient: Gradient) -> Gradient:
-    return mark_untouched(gradient.to_dense()) if is_sparse(gradient) else gradient
+    results, new_state = inner.update(updates, state, params, **extra_args)
+    results = (kept(x, None, i) for i, x in enumerate(structure.flatten_up_to(results)))
+    slots, state_structure = jax.tree.flatten(new_state)
+    slots = [kept(*x) for x in zip(slots, jax.tree.leaves(state), owners, strict=True)]
+    return structure.unflatten(results), jax.tree.unflatten(state_structure, slots)

@@ -6,11 +6,9 @@ import jax
 import optax
 
 from .._arrays import PyTree, is_array
-from .._jaxprs import nested_equations, trace
-from ..autodiff._interpreter import Goal
+from .._jaxprs import trace
 from ..autodiff._rewrite import rewrite
-from ..autodiff.rules._lazy import LazyRules
-from ..kernels import on_touched_p
+from ..autodiff.lazy import with_masks
 from ..sparse._indexed_slices import is_batched, is_sparse
 
 
@@ -64,9 +62,8 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
         as_dense = (jax.eval_shape(x.to_dense) if is_sparse(x) else x for x in leaves)
         traced = trace(dense_update, *jax.tree.unflatten(structure, as_dense))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
-        holds_lazy = any(eqn.primitive is on_touched_p for eqn in nested_equations(traced.jaxpr))
-        lazy = LazyRules(sparse_at) if holds_lazy else None
-        return traced.rebuild(rewrite(traced.jaxpr, arguments, Goal.SPARSITY, may_be_sparse, lazy))
+        jaxpr = with_masks(traced.jaxpr, arguments)
+        return traced.rebuild(rewrite(jaxpr, arguments, may_be_sparse=may_be_sparse))
 
     return optax.GradientTransformationExtraArgs(inner.init, update_fn)
 

@@ -115,8 +115,10 @@ def embedding_bag(
             raise ValueError(
                 f"weights must have the shape of ids, {ids.shape}, got {np.shape(weights)}."
             )
+        outside = None
         if segment_ids is not None:
             segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)
+            outside = ~kernels.in_range(segment_ids, num_segments)  # lazy must not step on these
         elif num_segments is not None:
             raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
         elif ids.ndim == 0:
@@ -128,7 +130,7 @@ def embedding_bag(
         if segment_ids is None and ids.size != 0 and max_norm is None and combiner != "max":
             sums = kernels.sum_bags(table, kernels.lookup_ids(ids, len(table), padding_id), weights)
         else:
-            rows = _shrunk(_lookup(table, ids, padding_id), max_norm, ids.ndim)
+            rows = _shrunk(_lookup(table, ids, padding_id, outside), max_norm, ids.ndim)
             if combiner == "max":
                 rows = _combiners.only_maxima(rows, shares, segment_ids, num_segments)
             sums = _combiners.sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
@@ -185,12 +187,15 @@ def _checked_segments(
     return segments, operator.index(num_segments)
 
 
-def _lookup(table: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Array:
+def _lookup(
+    table: jax.Array, ids: jax.Array, padding_id: int | None, unread: jax.Array | None = None
+) -> jax.Array:
     """No table enters an inner `jit`, where a kernel could not see that it is in memory."""
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
         rows = kernels.look_up(table, jnp.full(1, len(table), jnp.int32))
         return rows[:0].reshape(*ids.shape, *table.shape[1:])
-    return kernels.look_up(table, kernels.lookup_ids(ids, len(table), padding_id))
+    ids = kernels.lookup_ids(ids, len(table), padding_id)
+    return kernels.look_up(table, ids if unread is None else jnp.where(unread, len(table), ids))
 
 
 def _shrunk(rows: jax.Array, max_norm: ArrayLike | None, id_axes: int) -> jax.Array:

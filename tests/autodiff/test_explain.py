@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import tensorflow_lite_py as tfl
 from tests.autodiff.test_grad import flax_embed
 from tests.autodiff.test_row_sparse import on_two_devices
 from tests.recommender_step import make_step, pairwise_loss
-from tests.support import struct
+from tests.support import needs_cpu, struct
 
 PARAMS = {"items": struct(10**6, 8), "users": struct(10**6, 8)}
 BATCH = struct(3, 4096, dtype=jnp.int32)
@@ -53,7 +54,7 @@ def on_items(tx):
         (setup(on_items(optax.adam(0.1))), "optax's scale_by_adam", "tfl.optimizers.lazy"),
         (setup(on_items(optax.sgd(0.1, 0.9))), "tx.update(gradients", "tfl.optimizers.lazy"),
         (setup(on_items(optax.add_decayed_weights(0.1))), "add_decayed_weights", "weight decay"),
-        (setup(on_items(tfl.optimizers.lazy(optax.adam(0.1)))), "adam", "lazy only for IndexedSl"),
+        (setup(on_items(optax.MultiSteps(ADAGRAD, 2))), "MultiSteps", "in a lax.scan"),
     ],
 )
 def test_dense_tables_get_a_line_and_a_remedy(arguments, source, remedy):
@@ -206,3 +207,77 @@ def test_it_says_when_the_step_is_not_wrapped():
     wrapped = tfl.row_sparse(plain)
     for step in wrapped, jax.jit(wrapped), lambda *x: wrapped(*x), make_step(tfl.grad):
         assert not tfl.explain(step, *arguments).unwrapped
+
+
+def adam_step(table, state, ids):
+    updates, state = optax.adam(0.1).update(row_gradient(table, ids), state)
+    return table + updates, state
+
+
+TABLE = struct(10**5, 4)
+ADAM = TABLE, jax.eval_shape(optax.adam(0.1).init, TABLE), jnp.arange(4)
+
+
+def test_an_average_is_blamed_and_not_the_optimizer_before_it():
+    def step(table, state, ids, average):
+        table, state = adam_step(table, state, ids)
+        average = optax.incremental_update(table, average, 0.1)
+        return table, state, average
+
+    (table,) = tfl.explain(tfl.row_sparse(step, lazy=True), *ADAM, TABLE).tables
+    assert table.lazy and not table.sparse
+    assert "incremental_update" in table.source and "adam" not in table.source
+
+
+def test_work_outside_the_wrapper_is_no_part_of_the_step():
+    def outer(*arguments):
+        table, state = tfl.row_sparse(adam_step, lazy=True)(*arguments)
+        return table, state, jnp.linalg.norm(table)
+
+    assert [table.sparse for table in tfl.explain(outer, *ADAM).tables] == [True]
+
+
+def test_a_direct_write_is_sparse():
+    step = jax.jit(tfl.row_sparse(lambda q, s, a: q.at[s, a].add(1 - q[s, a])), donate_argnums=0)
+    report = tfl.explain(step, TABLE, jnp.array([4]), jnp.array([2]))
+    assert [table.sparse for table in report.tables] == [True] and not report.copied
+
+
+def test_inputs_and_masks_are_no_tables():
+    def step(table, x, mask, ids):
+        def loss(table):
+            bags = tfl.embedding_bag(table, ids, segment_ids=ids, num_segments=len(x))
+            return (bags * x).sum() + x.mean()
+
+        table = jnp.where(mask, 0, table)
+        return table - jax.grad(loss)(table), ids.at[0].set(0), mask
+
+    jitted = jax.jit(tfl.row_sparse(step), donate_argnums=0)
+    report = tfl.explain(
+        jitted, TABLE, struct(4096, 4), struct(10**5, 4, dtype=bool), jnp.arange(9)
+    )
+    assert [table.path for table in report.tables] == ["table"] and not report.copied
+
+
+@needs_cpu
+@pytest.mark.parametrize(
+    ("log", "is_copied"),
+    [
+        (lambda old, new: (jnp.linalg.norm(old), old[:, 0].argmax()), False),
+        (lambda old, new: jnp.linalg.norm(new - old), False),
+        (lambda old, new: (new[:7], old[new[0].argsort()]), True),
+        (lambda old, new: jax.lax.cond(old[0, 0] > 0, jnp.sum, jnp.max, old), False),
+        (lambda old, new: old / 2, True),
+        (lambda old, new: jnp.vdot(old, new), True),
+    ],
+)
+def test_a_read_of_the_old_table_comes_first_or_its_copy_is_reported(log, is_copied):
+    def step(table, state, ids):
+        new, state = adam_step(table, state, ids)
+        return new, state, log(table, new)
+
+    jitted = jax.jit(tfl.row_sparse(step, lazy=True), donate_argnums=(0, 1))
+    program, report = jitted.lower(*ADAM).compile().as_text(), tfl.explain(jitted, *ADAM)
+    assert bool(re.search(r"f32\[100000,4\]\S* copy\(", program)) == is_copied
+    assert report.copied == report.reread == ("table",) * is_copied
+    assert ("copied whole" in str(report)) == is_copied

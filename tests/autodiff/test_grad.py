@@ -87,19 +87,27 @@ LOOKUPS = {
     "map": lambda t, i: lax.map(lambda i: t[i] ** 2, i),
     "beside stop_gradient": lambda t, i: t[i] * lax.stop_gradient(t).sum(),
 }
-WHOLE_READS = {
-    "static slice": lambda t, i: t[0],
-    "columns": lambda t, i: t[:, i % 4],
+# These name the rows that they read too, though some cost the whole table.
+OTHER_LOOKUPS = {
+    "fixed row": lambda t, i: t[0],
+    "fixed rows beside ids": lambda t, i: t[i].sum() * t[2:9:3],
+    "window": lambda t, i: lax.dynamic_slice_in_dim(t, i[1, 1], 3),
     "elements": lambda t, i: t[i, i % 4],
     "part of each row": lambda t, i: t[i, :2],
-    "tied output layer": lambda t, i: t[i] @ t.T,
     "scaled first": lambda t, i: (2 * t)[i],
     "summed first": lambda t, i: t.sum(1)[i] + t[i][..., 0],
+    "transposed": lambda t, i: t.T[:, i],
+    "carried and scaled": lambda t, i: lax.scan(lambda t, i: (t * 0.5, t[i]), t, i)[1],
+    "unused": lambda t, i: 1.0 * i,
+}
+WHOLE_READS = {
+    "columns": lambda t, i: t[:, i % 4],
+    "every row, in parts": lambda t, i: t[1:] * t[:-1],
+    "tied output layer": lambda t, i: t[i] @ t.T,
     "regularised": lambda t, i: t[i].sum() + (t**2).sum(),
     "whole in one branch": lambda t, i: lax.cond(i[0, 0] > 0, lambda: t[i].sum(), lambda: t.sum()),
     "whole in a loop": lambda t, i: lax.map(lambda i: t[i].sum() * t.mean(), i),
-    "carried and scaled": lambda t, i: lax.scan(lambda t, i: (t * 0.5, t[i]), t, i)[1],
-    "unused": lambda t, i: 1.0 * i,
+    "weights of what is looked up": lambda t, i: (jnp.ones((20, 11)) @ t)[i],
 }
 
 
@@ -107,14 +115,18 @@ def loss_of(read):
     return lambda table, ids: jnp.sin(read(table, ids)).sum()
 
 
-@pytest.mark.parametrize("name", [*LOOKUPS, *WHOLE_READS])
+@pytest.mark.parametrize("name", [*LOOKUPS, *OTHER_LOOKUPS, *WHOLE_READS])
 def test_type_and_value(name):
-    loss = loss_of((LOOKUPS | WHOLE_READS)[name])
+    loss = loss_of((LOOKUPS | OTHER_LOOKUPS | WHOLE_READS)[name])
     expected = jax.jit(jax.value_and_grad(loss))(TABLE, IDS)
     for transform in jax.jit, lambda function: function:
         result = transform(tfl.value_and_grad(loss))(TABLE, IDS)
-        assert is_sparse(result[1]) == (name in LOOKUPS)
+        assert is_sparse(result[1]) == (name not in WHOLE_READS)
         assert_close(result, expected)
+
+
+def test_the_entries_of_a_vector_are_no_rows():
+    assert tfl.grad(lambda x: x[0] * x[1])(jnp.arange(9.0)).tolist() == [1] + [0] * 8
 
 
 def test_bfloat16_compute_stays_sparse_and_never_casts_the_table():

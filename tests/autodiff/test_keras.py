@@ -47,7 +47,7 @@ def state_of(model):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_is_lazy_or_says_that_it_is_dense(name):
+def test_every_optimizer_is_lazy(name):
     model = compiled(OPTIMIZERS[name]())
     plain, lazy = jax.jit(model.train_step), tfl.row_sparse(model.train_step, lazy=True)
     before = plain(state_of(model), (IDS + 1, TARGETS))[1]
@@ -56,10 +56,8 @@ def test_every_optimizer_is_lazy_or_says_that_it_is_dense(name):
     (table,) = tfl.explain(lazy, *arguments).tables
     assert_close(logs, expected_logs)
     assert table.sparse == (name not in NEEDS_WHOLE_TABLE)
-    if table.sparse:
-        assert_lazy(after, expected, before, IDS)
-    else:
-        assert_close(after, expected)
+    assert_lazy(after, expected, before, IDS)
+    if not table.sparse:
         assert f"Keras's {name}." in table.source and "needs the whole table" in table.remedy
 
 
@@ -96,11 +94,33 @@ def test_fit_with_lazy_adam_leaves_the_first_batchs_rows_alone_and_can_be_saved(
     assert_close(state_of(keras.saving.load_model(tmp_path / "model.keras"))[:3], after, 0, 0)
 
 
-@pytest.mark.parametrize("option", [{"gradient_accumulation_steps": 2}, {"use_ema": True}])
-def test_what_cannot_be_lazy_is_refused_before_fit_can_drop_the_weights(option):
-    model, (name,) = compiled("adam"), option
+@pytest.mark.parametrize("constraint", ["non_neg", "max_norm", keras.constraints.UnitNorm(1)])
+def test_decay_and_constraints_are_the_optimizers(constraint):
+    optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5)
+    model = compiled(optimizer, embedding={"embeddings_constraint": constraint})
+    arguments = state_of(model), (IDS, TARGETS)
+    lazy = tfl.row_sparse(model.train_step, lazy=True, strict=constraint != "max_norm")
+    plain = jax.jit(model.train_step)(*arguments)[1]
+    assert_lazy(jax.jit(lazy)(*arguments)[1], plain, arguments[0], IDS)
+
+
+def test_an_average_of_the_weights_follows_every_row():
+    model = compiled(keras.optimizers.Adam(0.1, use_ema=True, ema_momentum=0.5))
+    step = jax.jit(tfl.row_sparse(model.train_step, lazy=True))
+    (place,) = (
+        i for i, x in enumerate(model.optimizer.variables) if "embeddings_average" in x.path
+    )
+    first = step(state_of(model), (IDS + 20, TARGETS))[1]
+    second = step(first, (IDS + 10, TARGETS))[1]
+    third = step(second, (IDS, TARGETS))[1]
+    assert np.flatnonzero((third[0][0] != second[0][0]).any(1)).tolist() == [1, 4, 7]
+    assert_close(third[2][place], (second[2][place] + third[0][0]) / 2)
+
+
+def test_what_cannot_be_lazy_is_refused_before_fit_can_drop_the_weights():
+    model, name = compiled("adam"), "gradient_accumulation_steps"
     wrapped_earlier = tfl.row_sparse(model.train_step, lazy=True)
-    model.compile(keras.optimizers.Adam(**option), "mse")
+    model.compile(keras.optimizers.Adam(**{name: 2}), "mse")
     model.optimizer.build(model.trainable_variables)
     with pytest.raises(ValueError, match=name):
         tfl.row_sparse(model.train_step, lazy=True)

@@ -1,5 +1,7 @@
 """`row_sparse(step, lazy=True)`, against the plain step with its other rows put back."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,11 +65,6 @@ def nesterov(x, y, ids):
     return new + 0.9 * (new - y), new
 
 
-def pruned(w, m, ids, mask=SQUARE):
-    w, m = momentum(w, m, ids)
-    return w * (mask > 0.2), m
-
-
 def normalised(w, m, ids):
     w, m = momentum(w, m, ids)
     return w / jnp.linalg.norm(w, axis=1, keepdims=True), m
@@ -80,7 +77,7 @@ def bundled(step):
 @pytest.mark.parametrize(
     ("step", "state"),
     [
-        *((step, (TABLE, MOMENT)) for step in (momentum, pruned, normalised)),
+        *((step, (TABLE, MOMENT)) for step in (momentum, normalised)),
         *((step, (TABLE, MOMENT, SQUARE)) for step in (adam, ftrl)),
         (lambda *a: adam(*a, *(jnp.tanh(a[-1][:2] + 1.0))), (TABLE, MOMENT, SQUARE)),
     ],
@@ -177,37 +174,140 @@ def test_so_is_doing_that_by_hand(applied_and_cleared, due):
         lazy(step)(TABLE, MOMENT, jnp.array(due), IDS)
 
 
-def with_average(w, m, average, ids):
-    w, m = momentum(w, m, ids)
-    return w, m, 0.99 * average + 0.01 * w
+def kept(step, state, ids):
+    """The step, by the definition of lazy."""
+    return tuple(
+        old.at[ids].set(new[ids]) for new, old in zip(step(*state, ids), state, strict=True)
+    )
 
 
-def with_target(w, m, target, ids):
-    w, m = momentum(w, m, ids)
-    return w, m, optax.periodic_update(w, target, ids[0], 1)
+def with_inner_sharding(w, m, ids):
+    whole = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    return jax.jit(momentum, out_shardings=whole)(w, m, ids)
+
+
+def noise_like(x):
+    return jax.random.normal(jax.random.key(0), x.shape)
+
+
+AROUND = {
+    "average": lambda go, w, m, x: (*(new := go(w, m)), 0.99 * x + 0.01 * new[0]),
+    "average by difference": lambda go, w, m, x: (*(new := go(w, m)), x + 0.01 * (new[0] - x)),
+    "target": lambda go, w, m, x: (*(new := go(w, m)), optax.periodic_update(new[0], x, 2, 2)),
+    "narrow copy": lambda go, w, m, x: (*(new := go(w, m)), new[0].astype(jnp.bfloat16)),
+    "pruned": lambda go, w, m, x: ((new := go(w, m))[0] * (x > 0.2), new[1], x),
+    "rolled back": lambda go, w, m, x: (
+        *lax.cond(x[0, 0] > 0, lambda: go(w, m), lambda: (w, x)),
+        x,
+    ),
+    "state cleared": lambda go, w, m, x: (*go(w, jnp.where(x[0, 0] > 0, 0, m)), x),
+    "noise": lambda go, w, m, x: ((new := go(w, m))[0] + noise_like(w), new[1], x),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+@pytest.mark.parametrize("bundle", [bundled, lambda step: step])
+def test_all_else_is_done_in_full(name, bundle):
+    state = TABLE, MOMENT, SQUARE
+    expected = AROUND[name](lambda *x: kept(momentum, x, IDS), *state)
+    step = bundle(lambda w, m, x, ids: AROUND[name](lambda *x: momentum(*x, ids), w, m, x))
+    assert_close(lazy(step)(*([state] if bundle is bundled else state), IDS), expected)
+
+
+def test_a_sharding_that_is_declared_inside_changes_nothing():
+    state = TABLE, MOMENT
+    assert_close(lazy(with_inner_sharding)(*state, IDS), kept(momentum, state, IDS))
+
+
+@pytest.mark.parametrize("period", [1, 5])
+def test_optaxs_lookahead_syncs_every_row(period):
+    inner = optax.adam(0.1)
+    tx, params = optax.lookahead(inner, period, 0.5), optax.LookaheadParams(TABLE, MOMENT)
+
+    def step(params, state, ids):
+        updates, state = tx.update(gradient(params.fast, ids), state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = tx.init(params)._replace(fast_state=warm(inner))
+    fast = TABLE.at[IDS].set(optax_step(inner)(TABLE, warm(inner), IDS)[0][IDS])
+    expected = [(fast + MOMENT) / 2] * 2 if period == 1 else [fast, MOMENT]
+    assert_close([*lazy(step)(params, state, IDS)[0]], expected)
+
+
+def test_a_teacher_that_the_loss_reads_is_an_average_too():
+    def step(w, m, teacher, ids):
+        m = 0.9 * m + jax.grad(lambda w: jnp.square(w[ids] - teacher[ids]).sum())(w)
+        w = 0.99 * w - 0.1 * m
+        return w, m, 0.9 * teacher + 0.1 * w
+
+    w, m = kept(lambda w, m, ids: step(w, m, SQUARE, ids)[:2], (TABLE, MOMENT), IDS)
+    assert_close(lazy(step)(TABLE, MOMENT, SQUARE, IDS), (w, m, 0.9 * SQUARE + 0.1 * w))
+
+
+def test_a_narrow_copy_that_the_lookups_read():
+    def step(narrow, w, m, ids):
+        m = 0.9 * m + gradient(narrow, ids).astype(w.dtype)
+        return (w := w - 0.1 * m).astype(narrow.dtype), w, m
+
+    state = TABLE.astype(jnp.bfloat16), TABLE, MOMENT
+    new = lazy(bundled(step), strict=True)(state, IDS)
+    assert_lazy(new, jax.jit(step)(*state, IDS), state, IDS, 1e-2, 1e-2)
+
+
+@pytest.mark.parametrize("tx", [optax.adamw(0.1), optax.sgd(0.1, 0.9), optax.lion(0.1)])
+def test_a_table_that_is_not_read_stays_still_while_its_average_follows(tx):
+    def step(params, state, average, ids):
+        params, state = optax_step(tx, lambda p, ids: loss(p["a"], ids))(params, state, ids)
+        return params, state, jax.tree.map(lambda a, p: a + 0.5 * (p - a), average, params)
+
+    params, average = {"a": TABLE, "b": MOMENT}, {"a": SQUARE, "b": SQUARE + 1}
+    new, _, average = lazy(step)(params, warm(tx, params), average, IDS)
+    assert (new["b"] == MOMENT).all() and (new["a"] != TABLE).any(1).sum() == 3
+    assert_close(average["b"], (SQUARE + 1 + MOMENT) / 2)
 
 
 def with_earlier_gradients(w, m, earlier, ids):
     m = 0.9 * m + (earlier + gradient(w, ids))
-    return w - m, m, earlier
+    return w - m, m
 
 
-def with_rollback(w, m, saved, ids):
-    return *lax.cond(ids[0] > 0, lambda: momentum(w, m, ids), lambda: (w, saved)), saved
+def with_gradients_taken_first(w, m, _, ids):
+    for g in [gradient(w, part) for part in ids.reshape(2, 2)]:
+        w -= (m := 0.9 * m + g)
+    return w, m
 
 
-def with_inner_sharding(w, m, other, ids):
-    whole = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    return *jax.jit(momentum, out_shardings=whole)(w, m, ids), other
+def with_decay_between_steps(w, m, _, ids):
+    for part in ids.reshape(2, 2):
+        w, m = momentum(0.9 * w, m, part)
+    return w, m
+
+
+def with_an_indexed_slices(w, m, ids):
+    state = optax.TraceState(m)
+    updates, state = tfl.optimizers.sparse(optax.trace(0.9)).update(tfl.grad(loss)(w, ids), state)
+    return w - updates, state.trace
+
+
+def test_a_gradient_from_tfl_grad():
+    state = TABLE, MOMENT
+    assert_close(
+        lazy(with_an_indexed_slices)(*state, IDS), kept(with_an_indexed_slices, state, IDS)
+    )
 
 
 @pytest.mark.parametrize(
-    "step", [with_average, with_target, with_earlier_gradients, with_rollback, with_inner_sharding]
+    ("step", "cause"),
+    [
+        (with_earlier_gradients, "are added into m"),
+        (with_gradients_taken_first, "all taken first"),
+        (with_decay_between_steps, "may be part of either"),
+        (lambda w, m, _, ids: momentum((0.9 * w).at[1].set(0), m, ids), "decayed and then written"),
+    ],
 )
-def test_what_has_to_reach_other_rows_gets_the_plain_step_and_says_so(step):
-    step, arguments = bundled(step), ((TABLE, MOMENT, SQUARE), IDS)
-    assert_close(lazy(step)(*arguments), jax.jit(step)(*arguments))
-    assert not any(table.sparse for table in tfl.explain(lazy(step), *arguments).tables)
+def test_what_cannot_be_decided_is_refused(step, cause):
+    with pytest.raises(ValueError, match=cause):
+        lazy(step)(TABLE, MOMENT, SQUARE, IDS)
 
 
 @pytest.mark.parametrize(
@@ -234,14 +334,15 @@ def test_a_table_with_a_dense_gradient_gets_the_plain_step_and_the_others_are_la
 
 
 @pytest.mark.parametrize("of_new", [False, True])
-def test_a_norm_of_the_table_makes_its_whole_update_plain(of_new):
+def test_a_norm_of_the_table_costs_a_read_and_changes_no_weight(of_new):
     def step(*arguments):
         state = adam(*arguments)
         return state, jnp.linalg.norm(state[0] if of_new else arguments[0])
 
-    arguments = TABLE, MOMENT, SQUARE, IDS
-    assert_close(lazy(step)(*arguments), jax.jit(step)(*arguments))
-    (table,) = tfl.explain(lazy(step), *arguments).tables
+    state = kept(adam, (TABLE, MOMENT, SQUARE), IDS)
+    expected = state, np.linalg.norm(state[0] if of_new else TABLE)
+    assert_close(lazy(step)(TABLE, MOMENT, SQUARE, IDS), expected)
+    (table,) = tfl.explain(lazy(step), TABLE, MOMENT, SQUARE, IDS).tables
     assert "reduce_sum" in table.source and "jnp.linalg.norm(" in table.source
 
 
@@ -256,12 +357,35 @@ def test_what_is_no_optimizer_stays_as_it_is():
     assert_close(new[1], plain[1])
 
 
-def test_a_running_mean_of_micro_batches_is_not_made_lazy():
+def test_a_running_mean_of_micro_batches_is_a_gradient():
     def step(w, ids):
         body = lambda mean, ids: (0.5 * mean + gradient(w, ids), None)  # noqa: E731
-        return w - lax.scan(body, jnp.zeros_like(w), ids.reshape(2, 2))[0]
+        return (0.9 * w - lax.scan(body, jnp.zeros_like(w), ids.reshape(2, 2))[0],)
 
-    assert_close(lazy(step)(TABLE, IDS), jax.jit(step)(TABLE, IDS))
+    assert_close(lazy(step)(TABLE, IDS), kept(step, (TABLE,), IDS))
+
+
+def test_a_gradient_that_leaves_a_shard_map():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "i")
+
+    def step(w, m, ids):
+        m = 0.9 * m + jax.shard_map(
+            gradient, mesh=mesh, in_specs=(jax.P(), jax.P("i")), out_specs=jax.P()
+        )(w, ids)
+        return w - m, m
+
+    state = np.asarray(TABLE), np.asarray(MOMENT)
+    assert_lazy(lazy(step)(*state, np.asarray(IDS)), step(*state, np.asarray(IDS)), state, IDS)
+
+
+def test_a_slot_outside_every_bag_is_not_read():
+    bags = partial(tfl.embedding_bag, num_segments=2)
+
+    def step(w, ids, segments):
+        return 0.9 * w - jax.grad(lambda w: bags(w, ids, segment_ids=segments).sum())(w)
+
+    new = lazy(step)(TABLE, IDS, jnp.array([0, 1, 1, 2]))
+    assert np.flatnonzero((new != TABLE).any(1)).tolist() == [1, 7]
 
 
 def test_micro_batches_that_are_summed_in_one_step():
@@ -361,7 +485,8 @@ def test_replicas_that_average_their_gradients():
         return tfl.explain(mapped, *[struct(2, 10**5, 3)] * 2, IDS.reshape(2, 2)).tables[0]
 
     assert table_of(jax.pmap(tfl.row_sparse(step, lazy=True), "replica")).sparse
-    assert "Wrap the step inside it" in table_of(lazy(jax.pmap(step, "replica"))).remedy
+    outside = lazy(jax.pmap(step, "replica"))(*each, IDS.reshape(2, 2))
+    assert_lazy([np.asarray(x)[1] for x in outside], plain, state, IDS)
 
 
 def test_strict_refuses_a_step_that_is_only_given_its_gradient():

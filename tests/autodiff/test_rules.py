@@ -41,6 +41,7 @@ EMITTERS = [
     ),
     jax.value_and_grad(lambda x: x[jnp.arange(2)].sum() + x[x.argmax()]),
     lambda x: (jax.jit(jnp.sin)(x), jax.checkpoint(jnp.sin)(x), lax.map(jnp.sin, x)),
+    lambda x: jax.random.bits(jax.random.key(0), x.shape),
     lambda x: lax.bitcast_convert_type(x, jnp.int32),
     lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
     lambda x: lax.while_loop(lambda x: x[0] > 0, jnp.sin, x),

@@ -177,7 +177,7 @@ def test_an_array_that_is_both_a_table_and_a_stack(read, flag):
     assert_close(jax.jit(tfl.row_sparse(step))(*arguments), step(*arguments))
 
 
-@pytest.mark.parametrize("name", ["vmap", "two indices", "reshape", "first columns"])
-def test_the_types_of_gradients_are_unchanged(name):
+@pytest.mark.parametrize("name", ["vmap", "two indices", "reshape"])
+def test_an_indexed_slices_cannot_name_the_rows_of_a_stack(name):
     table = step_and_arguments(name, 200)[1][0]
     assert not is_sparse(tfl.grad(lambda table: READS[name](table, IDS).sum())(table))

@@ -81,3 +81,13 @@ def test_a_change_to_any_other_object_is_refused():
 
     with pytest.raises(ValueError, match="changed its Holder argument in place"):
         tfl.row_sparse(step)(Holder(jnp.ones(3)))
+
+
+def test_entries_that_are_rebound_are_carried_back():
+    def step(params, counts, *, ids):
+        params["t"] -= jax.grad(lambda t: t[ids].sum())(params["t"])
+        counts[1]["steps"] += 1
+
+    params, counts = {"t": jnp.ones(20)}, [None, {"steps": jnp.array(4)}]
+    tfl.row_sparse(step)(params, counts, ids=jnp.array([1]))
+    assert params["t"][:3].tolist() == [1, 0, 1] and counts[1]["steps"] == 5

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.optimizers import lazy
 from tests.optax_catalog import CATALOG
-from tests.support import assert_close, integers, normal, numpy_dense
+from tests.support import assert_close, assert_lazy, integers, normal, numpy_dense
 
 # The two tables have one shape, so that state cannot be matched to them by shape.
 PARAMS = {"a": normal(0, 9, 3), "b": normal(1, 9, 3), "w": normal(2, 9)}
@@ -32,22 +34,18 @@ TRANSFORMS = {
 
 
 def reference_step(tx, params, state, gradients, touched):
-    """Runs `tx` on exactly the distinct touched rows, picked and put back with NumPy."""
+    """Runs `tx` on the whole tables, and puts the other rows back with NumPy."""
 
-    def rows_of(path):
-        return next((touched[key.key] for key in path if getattr(key, "key", None) in touched), ...)
+    def put(path, old, new):
+        rows = next((touched[key.key] for key in path if getattr(key, "key", None) in touched), ...)
+        old = np.array(old)
+        old[rows] = np.asarray(new)[rows]
+        return old
 
-    def pick(tree):
-        return jax.tree.map_with_path(lambda path, x: np.asarray(x)[rows_of(path)], tree)
-
-    def put(path, whole, rows):
-        whole = np.array(whole)
-        whole[rows_of(path)] = rows
-        return whole
-
-    updates, new_state = tx.update(pick(gradients), pick(state), pick(params))
-    new_params = optax.apply_updates(pick(params), updates)
-    return jax.tree.map_with_path(put, (params, state), (new_params, new_state))
+    updates, new_state = tx.update(gradients, state, params)
+    return jax.tree.map_with_path(
+        put, (params, state), (optax.apply_updates(params, updates), new_state)
+    )
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -105,3 +103,31 @@ def test_state_that_is_not_by_rows_is_refused_by_name(name, state):
     gradients = params | {"table": tfl.IndexedSlices(normal(0, 9, 3), integers(0, 9, 9), (9, 3))}
     with pytest.raises(ValueError, match=state):
         tx.update(gradients, tx.init(params), params)
+
+
+@pytest.mark.parametrize("tx", [optax.adamw(0.1, weight_decay=0.5), tfl.optimizers.ftrl(0.1)])
+@pytest.mark.parametrize("around", [lambda tx: tx, lambda tx: optax.apply_if_finite(tx, 2)])
+def test_under_row_sparse_it_is_lazy_with_jax_grad_too(tx, around):
+    def step(tx, table, ids):
+        gradient = jax.grad(lambda t: jnp.sin(t[ids]).sum())(table)
+        return table + tx.update(gradient, tx.init(table), table)[0]
+
+    table, ids = PARAMS["a"], jnp.array([1, 6])
+    new = jax.jit(tfl.row_sparse(partial(step, around(lazy(tx)))))(table, ids)
+    assert_lazy(new, step(tx, table, ids), table, ids)
+
+
+def test_under_row_sparse_a_gradient_that_is_made_dense_first_is_refused():
+    tx = optax.chain(optax.add_decayed_weights(0.1), lazy(optax.adam(0.1)))
+
+    def step(table, ids):
+        return table + tx.update(jax.grad(lambda t: t[ids].sum())(table), tx.init(table), table)[0]
+
+    with pytest.raises(ValueError, match="dense by the time it reaches lazy"):
+        tfl.row_sparse(step)(PARAMS["a"], jnp.array([1]))
+
+
+def test_the_sign_of_a_zero_means_nothing():
+    bias, tx = jnp.ones(3), optax.adamw(0.1, weight_decay=0.5)
+    arguments = jnp.array([-1, -0.0, -1]), tx.init(bias), bias
+    assert_close(lazy(tx).update(*arguments), tx.update(*arguments))

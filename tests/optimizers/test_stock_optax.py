@@ -35,11 +35,11 @@ STAYS_SPARSE = {
     "zero_nans",
 }
 HOLDS_BACK = {"MultiSteps", "apply_every", "skip_large_updates"}
+HAS_NO_ROWS = {"lbfgs", "scale_by_lbfgs", "flatten"}
 NEEDS_WHOLE_TABLE = {
     *("adafactor", "factored adafactor", "scale_by_param_block_norm", "scale_by_param_block_rms"),
     *("fromage", "lamb", "lars", "scale_by_trust_ratio", "adaptive_grad_clip"),
-    *("add_noise", "noisy_sgd", "lbfgs", "scale_by_lbfgs", "sm3", "scale_by_sm3"),
-    *("flatten", "scale_by_distance_over_gradients"),
+    *("sm3", "scale_by_sm3", "scale_by_distance_over_gradients"),
 }
 
 
@@ -83,15 +83,12 @@ def test_every_route_gives_the_dense_result_or_names_the_remedy(name):
 
 def check_lazy_step(name, step, before, plain):
     lazy, ids = tfl.row_sparse(step, lazy=True), BATCHES[0]
-    if name in HOLDS_BACK:
-        with pytest.raises(ValueError, match="holds gradients back"):
+    if name in HOLDS_BACK | HAS_NO_ROWS:
+        with pytest.raises(ValueError, match="gradients back" if name in HOLDS_BACK else "by rows"):
             lazy(*before, ids)
         return
     after = jax.jit(lazy)(*before, ids)
-    if name in NEEDS_WHOLE_TABLE:
-        assert_close(after, plain, 1e-4, 1e-5)
-    else:
-        assert_lazy(after, plain, before, ids, 1e-4, 1e-5)
+    assert_lazy(after, plain, before, ids, 1e-4, 1e-5)
     table = tfl.explain(lazy, *before, ids).tables[0]
     assert (table.path, table.sparse) == ("params['table']", name not in NEEDS_WHOLE_TABLE)
 

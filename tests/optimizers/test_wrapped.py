@@ -1,7 +1,5 @@
 """`lazy` and `sparse` are the same optimizers whatever wrappers stand around or inside them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,22 +146,23 @@ def branching(updates, _):
         optax.clip_by_block_rms(0.1),
         optax.chain(optax.scale_by_adam(eps=0.0), optax.clip_by_global_norm(0.1)),
         optax.stateless_with_tree_map(lambda x, p: x * abs(p).min() + p.std() + jnp.vdot(x, p)),
+        optax.noisy_sgd(0.1, key=0),
         optax.stateless(branching),
     ],
 )
-def test_norms_means_and_extremes_are_of_the_distinct_touched_rows(inner):
+def test_what_needs_a_whole_table_is_computed_whole_and_kept_in_the_touched_rows(inner):
     table, slices, rows = PARAMS["table"], gradients(0)["table"], np.array([3, 7])
-    updates, _ = lazy(inner).update(slices, inner.init(table), table)
+    state = inner.update(jnp.cos(table), inner.init(table), table)[1]
+    updates, _ = lazy(inner).update(slices, state, table)
     dense = jnp.float32(numpy_dense(slices.values, slices.indices, table.shape))
-    want, _ = inner.update(dense[rows], inner.init(table[rows]), table[rows])
-    assert_close(updates, jnp.zeros_like(table).at[rows].set(want), 1e-4)
+    want, _ = inner.update(dense, state, table)
+    assert_close(updates, jnp.zeros_like(table).at[rows].set(want[rows]), 1e-4)
 
 
 @pytest.mark.parametrize(
     "tx",
     [
         lazy(optax.noisy_sgd(0.1, key=0)),
-        lazy(optax.adafactor(0.1)),
         sparse(wrapped(lazy(optax.adam(0.1)), ["after a clip", "partition by size"])),
     ],
 )
@@ -188,44 +187,42 @@ def sometimes(table, i):
     return jax.lax.cond(i > 2, lambda: jnp.square(table[i]).sum(), lambda: 0.0)
 
 
+PAIR = jnp.array([4, 6])
 LOSSES = {
     "an empty batch": (lambda t: t[jnp.zeros(0, int)].sum(), []),
     "an unread table": (lambda t: 0.0, []),
-    "vmap of cond": (lambda t: jax.vmap(lambda i: sometimes(t, i))(jnp.array([1, 5])).sum(), [5]),
-    "parts of rows": (lambda t: t[jnp.array([4, 6]), :1].sum(), [4, 6]),
+    "parts of rows": (lambda t: t[PAIR, :1].sum(), [4, 6]),
+    "scaled first": (lambda t: (2 * t)[PAIR].sum(), [4, 6]),
+    "columns first": (lambda t: t[:, :1][PAIR].sum(), [4, 6]),
+    "shifted": (lambda t: t[1:][PAIR].sum(), [5, 7]),
+    "a fixed row too": (lambda t: (t[PAIR] * t[9]).sum(), [4, 6, 9]),
 }
 
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("route", ["grad", "tape"])
-def test_a_dense_gradient_of_a_table_moves_only_the_rows_looked_up(name, route):
+def test_a_gradient_names_the_rows_that_it_reads_however_they_are_spelled(name, route):
     (loss, rows), tx = LOSSES[name], lazy(optax.adamw(0.1, weight_decay=0.5))
     table, w = variables = [tfl.Variable(PARAMS["table"]), tfl.Variable(PARAMS["w"])]
     if route == "grad":
         found = jax.jit(tfl.grad(lambda p: loss(p[0]) + p[1][:1].sum()))(variables)
+        found[0] = sum([found[0] / 2] * 2)
     else:
         with tfl.GradientTape() as tape:
             total = loss(table) + w[:1].sum()
-        found = tape.gradient(total, variables, unconnected_gradients="zero")
-    assert_close(found[0], jax.grad(loss)(PARAMS["table"]))
+        found = tape.gradient(total, variables)
+    if found[0] is not None:
+        assert_close(found[0], jax.grad(loss)(PARAMS["table"]))
     tfl.Optimizer(tx).apply_gradients(zip(found, variables, strict=True))
     assert np.flatnonzero((table != PARAMS["table"]).any(1)).tolist() == rows
-    assert (w != PARAMS["w"]).all()  # a weight that is read whole decays where its gradient is 0
+    assert (w != PARAMS["w"]).all()  # a vector that is read in parts decays where its gradient is 0
 
 
-@pytest.mark.parametrize("grad", [jax.grad, tfl.grad])
-def test_row_sparse_changes_no_result_of_lazy_on_a_dense_gradient(grad):
-    def step(core, table, scale):
-        tx = optax.chain(optax.clip_by_global_norm(0.1), lazy(core))
-        gradient = grad(lambda t: (scale * t)[jnp.array([4, 6])].sum())(table)
-        return table + tx.update(gradient, tx.init(table), table)[0]
-
-    decaying = functools.partial(step, optax.adamw(0.1, weight_decay=0.5))
-    results = [jax.jit(f)(PARAMS["table"], 2.0) for f in (decaying, tfl.row_sparse(decaying))]
-    assert_close(*results)
-    assert (results[0] != PARAMS["table"]).any(1).sum() == (2 if grad is tfl.grad else HEIGHT)
-    report = tfl.explain(functools.partial(step, optax.sgd(0.1)), struct(10**5, 2), struct())
-    assert report.tables[0].sparse
+def test_a_cond_under_vmap_runs_both_ways_and_so_reads_the_rows_of_both():
+    gradient = tfl.grad(lambda t: jax.vmap(sometimes, (None, 0))(t, PAIR - 3).sum())(
+        PARAMS["table"]
+    )
+    assert set(gradient.indices.tolist()) - {HEIGHT} == {1, 3}
 
 
 def test_dense_zeros_from_arithmetic_get_the_plain_transform():

@@ -11,10 +11,8 @@ from typing import Any
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from ..._jaxprs import BACKWARD, Site, has_label
+from ..._jaxprs import Site
 from ..._primitives import shard_map_p
-from ..rules._backgrounds import ELEMENTWISE
-from ..rules._lazy import INSIDE_LAZY
 
 StackFrame = Any  # of jaxlib's tracebacks, which does not export the class
 
@@ -24,9 +22,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 LAZY_HELPS = "tfl.row_sparse(step, lazy=True) moves only the rows looked up, and is sparse here."
 _LAZY = "take gradients with tfl.grad, and wrap the optimizer in tfl.optimizers.lazy"
-_NOT_LAZY_YET = "tfl.optimizers.lazy is lazy only for IndexedSlices: take gradients with tfl.grad."
 _KERAS = re.compile(r"[/\\]keras\w*[/\\]src[/\\](layers|optimizers|regularizers|constraints)[/\\]")
-_ENCLOSING = {lax.cond_p: "lax.cond", shard_map_p: "shard_map"}
 
 
 def blame(site: Site, lazy: bool) -> tuple[str, str]:
@@ -44,10 +40,13 @@ def blame(site: Site, lazy: bool) -> tuple[str, str]:
     if frame := next(filter(_is_users, frames), None):
         code = linecache.getline(frame.file_name, frame.line_num).strip()
         source += f" at {frame.file_name}:{frame.line_num}" + (f": {code}" if code else "")
-    if lazy and (remedy := _remedy_if_lazy(site, bool(transform) or keras_part == "optimizers")):
-        return source, remedy
-    if transform and has_label(site, INSIDE_LAZY):
-        return source, _NOT_LAZY_YET
+    if lazy and (transform or keras_part == "optimizers"):
+        return source, (
+            "this optimizer needs the whole table, so it is computed whole. Give the table one "
+            "that works row by row, like Adam, and no average."
+        )
+    if lazy and any(x.primitive is shard_map_p for x in site):
+        return source, "the rows cannot be followed out of this shard_map. Wrap the step inside it."
     if keras_part == "optimizers":
         return source, "this works on every row. Use Adagrad or plain SGD, with no weight decay."
     if keras_part in ("regularizers", "constraints"):
@@ -55,29 +54,9 @@ def blame(site: Site, lazy: bool) -> tuple[str, str]:
     return source, _remedy(primitive, transform)
 
 
-def _remedy_if_lazy(site: Site, in_optimizer: bool) -> str | None:
-    if site[-1].primitive in (primitives.jit_p, lax.sharding_constraint_p):
-        return "this sets the sharding of every row. Declare it on a jax.jit around row_sparse."
-    is_by_row = site[-1].primitive in ELEMENTWISE
-    if in_optimizer and not is_by_row:
-        return (
-            "this optimizer needs the whole table, so lazy=True leaves it as it is. Give the table "
-            "one that works row by row, like Adam. Under tfl.optimizers.lazy, norms are of the "
-            "touched rows."
-        )
-    if is_by_row and not has_label(site, BACKWARD):
-        for name in filter(None, (_ENCLOSING.get(eqn.primitive) for eqn in site)):
-            return f"lazy=True cannot follow an update out of this {name}. Wrap the step inside it."
-        if in_optimizer:
-            return (
-                "lazy=True needs a step that applies the table's own jax.grad, and does nothing "
-                "else to every row. Mask a frozen table off the optimizer, and keep averages and "
-                "copies of a table outside the step."
-            )
-    return None
-
-
 def _remedy(primitive: Primitive, transform: str | None) -> str:
+    if transform in ("MultiSteps", "apply_every") or "MultiSteps." in (transform or ""):
+        return "this holds a whole gradient. Add up micro-batches in a lax.scan inside one step."
     if transform and "decay" in transform:
         return f"weight decay moves every row. Mask it off this table, or {_LAZY}."
     if transform:

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Sequence
 
 import jax
 from jax import lax
+from jax.extend.core import primitives
 
 from ... import kernels
-from ..._jaxprs import Site, in_aval
+from ..._jaxprs import Site, has_label, in_aval
 from .._interpreter import is_cheaper_dense
-from .._survey import Lineage, Lookup, Survey, Use, loops_around
+from .._speed_up import WRAPPED
 from ..rules import RULES
 from ..rules._backgrounds import ELEMENTWISE
 from ..rules._indexing import SCATTERS
 from ._blame import blame
 from ._report import TableReport
+from ._survey import Lineage, Lookup, Survey, Use, loops_around
 
 _SMALL_WEIGHTS = 2**16  # numbers: a dense matrix that happens to be indexed, like a CRF's
 _ROW_BY_ROW = {*ELEMENTWISE, lax.broadcast_in_dim_p}
@@ -37,6 +39,14 @@ class Costs:
         by_rows = RULES.keys() - SCATTERS
         dense = [x for x in as_run.writes if not x.array.inputs]
         dense += [x for x in as_run.work if x.array.inputs or x.site[-1].primitive not in by_rows]
+        # If a wrapper further in updates a table, what is done outside is no part of that step.
+        inside = {x.array.family for x in as_written.writes if has_label(x.site, WRAPPED)}
+        dense = [
+            x
+            for x in dense
+            if x.array.family not in inside
+            or any(has_label(y.site, WRAPPED) for _, y in self._origins_of(x))
+        ]
         self._writes, self._dense = map(self._by_table, (as_run.writes, dense))
         # `vmap` may stack copies of a table. Masks of that shape have no other tie to it.
         copied = {x.shape: x.array.views for x in as_written.work if _stacks_copies(x)}
@@ -56,7 +66,7 @@ class Costs:
         small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
         counts = name, min(max([touched, *small]), height), height
         is_weights = dense and table.size < _SMALL_WEIGHTS and all(x.unusual for x in reads)
-        if (small and (dense or not self._lazy)) or is_weights:
+        if small or is_weights:
             return TableReport(*counts, sparse=False, small=True)
         if dense:
             return TableReport(
@@ -94,7 +104,9 @@ class Costs:
             # An op shares its traceback with its derivative, and with the others of one jnp call.
             alike = [x for x in origins if x[1].site[-1].primitive is op]
             for order, origin in alike[:1] or origins[-1:]:
-                ranked.append((origin.site[-1].primitive in could_wait, order, origin.site))
+                is_call = origin.site[-1].primitive is primitives.jit_p  # the pass has opened it
+                site = (*origin.site, use.site[-1]) if is_call else origin.site
+                ranked.append((site[-1].primitive in could_wait, order, site))
         return min(ranked, key=lambda x: x[:2])[2] if ranked else ()
 
 

@@ -7,6 +7,7 @@ the one that runs, tells what they cost.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +15,13 @@ import jax
 from ... import kernels
 from ..._arrays import PyTree, is_inexact
 from ..._jaxprs import nested_equations, out_aval, trace
-from .._speed_up import is_wrapped, run_rewritten, unwrapped
+from .._rewrite import rewrite
+from .._speed_up import is_wrapped, masked, unwrapped
 from .._steps import Step, trace_step
-from .._survey import Lookup, Survey, arguments_of
 from ._blame import LAZY_HELPS
 from ._costs import Costs
 from ._report import Report as ExplainReport
+from ._survey import Lookup, Survey, arguments_of
 
 
 def explain(step: Callable[..., Any], *args: Any, **kwargs: Any) -> ExplainReport:
@@ -79,32 +81,52 @@ def explain_traced(
 
 
 def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> ExplainReport:
-    rewritten = trace(lambda inputs: run_rewritten(traced, inputs, lazy), traced.inputs)
+    jaxpr = masked(traced, lazy)
+    # A table that falls back to the plain program is just as dense, but would not show why.
+    rewritten = trace(partial(rewrite, jaxpr, for_speed=True, retreats=False), traced.inputs)
     inputs, names = arguments_of(traced.jaxpr), [x.name for x in traced.layout.inputs]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
     costs = Costs(inputs, as_written, as_run, lazy)
+    uses = Survey(jaxpr, own := arguments_of(jaxpr)).uses
+    kept = {x.array.family for x in uses if x.site[-1].primitive is kernels.keep_p}
+    found = _tables(as_written, traced.inputs)
     reports = [
-        costs.report(names[i], inputs[i].family, traced.inputs[i], lookups)
-        for i, lookups in sorted(_tables(as_written, traced.inputs).items())
+        dataclasses.replace(
+            costs.report(names[i], inputs[i].family, traced.inputs[i], lookups),
+            lazy=own[i].family in kept,
+        )
+        for i, lookups in sorted(found.items())
     ]
-    updated = {write.array.family for write in as_run.writes if write.array.inputs}
+    tables = {inputs[i].family for i in found}
+    updated = {
+        write.array.family
+        for write in as_run.writes
+        if write.array.inputs
+        and (write.site[-1].primitive in kernels.WRITES or write.array.family in tables)
+    }
     copied = [
         name
-        for name, x, given in zip(names, inputs, donated or (), strict=False)
-        if not given and x.family in updated
+        for name, x, array, given in zip(names, inputs, traced.inputs, donated or (), strict=False)
+        if not given and x.family in updated and is_inexact(array)
     ]
-    return ExplainReport(tuple(reports), tuple(copied), kernels.describe(), lazy)
+    needed = kernels.needed_after_writes(rewritten.jaxpr)
+    reread = [name for i, name in enumerate(names) if i in needed and name not in copied]
+    return ExplainReport(
+        tuple(reports), (*copied, *reread), kernels.describe(), lazy, reread=tuple(reread)
+    )
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:
     """The lookups of each input that has any. An unusual one counts only for a trained input."""
     updated = {i for x in survey.outputs for i in x.array.inputs if x.shape == inputs[i].shape}
+    written = {i for x in survey.writes for i in x.array.inputs}
+    updated -= {i for x in survey.outputs if not x.array.distance for i in x.array.inputs} - written
     gradients = {x.shape for x in survey.outputs if not x.array.inputs}
     tables = defaultdict(list)
     for lookup in survey.lookups:
         array, shape = lookup.use.array, lookup.use.shape
         plain = {i for i in array.inputs if lookup.of_rows and not _is_flattened(inputs[i], shape)}
-        for i in plain:
+        for i in plain & updated or (i for i in plain if is_inexact(inputs[i])):
             tables[i].append(lookup)
         for i in array.views - plain if shape in survey.differentiated else ():
             if is_inexact(inputs[i]) and (i in updated or inputs[i].shape in gradients):

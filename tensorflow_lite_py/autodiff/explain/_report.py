@@ -17,6 +17,7 @@ class TableReport:
         remedy: what to change to make it sparse.
         slow_writes: the step is sparse, but XLA passes over the whole table to write a row. That
             happens to bfloat16 on the CPU before JAX 0.12, without the C++ kernels.
+        lazy: whether its optimizer moves only the rows that its gradient reads, at whatever cost.
     """
 
     path: str
@@ -27,6 +28,7 @@ class TableReport:
     source: str | None = None
     remedy: str | None = None
     slow_writes: bool = False
+    lazy: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,11 +37,12 @@ class Report:
 
     Attributes:
         tables: an entry for each argument whose rows the step looks up.
-        copied: the paths of arguments whose rows are written, but that are not donated.
+        copied: the paths of arguments that are copied whole before their rows are written.
         kernels: whether the row kernels run as C++ or in XLA, and why.
         lazy: whether the step is wrapped with `lazy=True`.
         unwrapped: the step does not use this library yet, so `tables` says what it would cost
             once it is wrapped in `row_sparse`.
+        reread: those of `copied` whose old values the step still needs. The rest are not donated.
     """
 
     tables: tuple[TableReport, ...]
@@ -47,6 +50,7 @@ class Report:
     kernels: str | None = None
     lazy: bool = False
     unwrapped: bool = False
+    reread: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         if not self.tables:
@@ -64,10 +68,14 @@ class Report:
         if self.unwrapped:
             lines += ["", "Warning: these costs hold once the step is wrapped, and it is not."]
             lines += ["  Remedy: use tfl.row_sparse(step) in its place."]
-        if self.copied:
+        if kept := [path for path in self.copied if path not in self.reread]:
             lines += ["", "Warning: not donated, so copied whole on every step:"]
-            lines += [f"  {path}" for path in self.copied]
+            lines += [f"  {path}" for path in kept]
             lines += ["  Remedy: name these arguments in jax.jit's donate_argnums."]
+        if self.reread:
+            lines += ["", "Warning: needed both before and after the update, so copied whole:"]
+            lines += [f"  {path}" for path in self.reread]
+            lines += ["  Remedy: compute averages and copies from the new value."]
         if any(table.slow_writes for table in self.tables):
             lines += ["", "Warning: this JAX cannot write bfloat16 rows in place on the CPU."]
             lines += ["  Remedy: use the native row kernels, JAX 0.12 or newer, or another dtype."]
@@ -80,8 +88,11 @@ def _cost(table: TableReport, lazy: bool) -> str:
     if table.slow_writes:
         return "sparse, but each write passes over the whole table"
     if table.sparse:
-        is_all = lazy and table.rows_touched == table.rows
-        return "lazy, but no faster: a batch has an id for every row" if is_all else "sparse"
+        return "sparse"
+    if table.lazy:
+        return "lazy, but " + (
+            "so small that it is dense" if table.small else "the step works on every row"
+        )
     if lazy:
         return "dense, with the plain step's result"
     return "dense (so small that this is cheaper)" if table.small else "dense"

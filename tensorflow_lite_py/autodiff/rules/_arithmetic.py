@@ -11,8 +11,19 @@ from jax.extend.core import JaxprEqn
 from ..._arrays import vary_alike
 from ..._jaxprs import avals_of, bind, in_aval, out_aval
 from ..._primitives import ADDS
-from .._forms import Form, Part, Rows, Running, Value, background_of, defer, is_row_sparse
-from .._interpreter import Goal, Interpreter, Results
+from .._forms import (
+    Form,
+    Part,
+    Patch,
+    Rows,
+    Running,
+    Value,
+    background_of,
+    defer,
+    is_row_sparse,
+    support_of,
+)
+from .._interpreter import Interpreter, Results
 from ._backgrounds import ELEMENTWISE, after_elementwise, after_moving
 from ._registry import rule_for
 
@@ -27,6 +38,13 @@ def elementwise(
     aval, shapes = out_aval(eqn), [x.shape for x in avals_of(eqn.invars)]
     if aval.shape and not interpreter.is_table(aval):
         return None
+    # A patch that meets other rows is written now, or each step of a loop would redo the earlier.
+    operands = tuple(
+        interpreter.whole(x)
+        if isinstance(x, Patch) and set() < support_of([x]) < support_of(operands)
+        else x
+        for x in operands
+    )
     by_row = [bool(aval.shape) and shape[:1] == aval.shape[:1] for shape in shapes]
     backgrounds = [  # an operand that is broadcast cannot be the array that the result patches
         background if shape == aval.shape else after_moving(background)
@@ -65,7 +83,7 @@ def add(interpreter: Interpreter, eqn: JaxprEqn, x: Value, y: Value) -> Results:
         if not (is_row_sparse(total) or isinstance(total, Running)):
             return elementwise(interpreter, eqn, x, y, sum_of=(total, addend))
         same_rows = set(total.background.support) == set(addend.background.support)
-        if same_rows and interpreter.goal is not Goal.LOOKUPS and not isinstance(total, Running):
+        if same_rows and not isinstance(total, Running):
             break  # joining would merge the same ids again
         if rows := interpreter.as_rows(addend):
             parts = tuple(part.map(jnp.negative) if subtracts else part for part in rows.parts)

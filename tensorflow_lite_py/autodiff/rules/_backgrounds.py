@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from ..._jaxprs import out_aval
 from ..._primitives import ADDS
-from .._forms import Background, Fills
+from .._forms import Background, Fills, Slots
 
 _NAMED_ALIKE = """
     abs asin asinh atan atanh cbrt ceil conj cos cosh exp exp2 expm1 floor log log1p sin sinh sqrt
@@ -60,14 +60,19 @@ _LOSE_SIGN_OF_ZERO = lax.clamp_p, lax.max_p, lax.min_p, lax.pow_p
 def after_elementwise(eqn: JaxprEqn, operands: Sequence[Background]) -> Background:
     op, dtype = eqn.primitive, out_aval(eqn).dtype
     uniform = all(operand.uniform for operand in operands)
-    if all(operand.fills for operand in operands):
+    makes_zero: Sequence[Background] = []
+    if op in (lax.mul_p, lax.div_p):
+        makes_zero = [x for x in operands[: 2 if op is lax.mul_p else 1] if x.is_zero]
+    elif op is lax.sub_p and operands[0].base is not None and operands[0].base is operands[1].base:
+        makes_zero = operands
+    # A product has no rows but its zero factors', which lazy takes for those that a gradient reads.
+    gains_rows = bool(makes_zero) and _support(makes_zero) != _support(operands)
+    if all(operand.fills for operand in operands) and not gains_rows:
         fills = _fold(eqn, [operand.fills or () for operand in operands])
         return _known_from(operands, fills, uniform)
-    if op in (lax.mul_p, lax.div_p) and jnp.issubdtype(dtype, jnp.floating):
-        for factor in operands[: 2 if op is lax.mul_p else 1]:
-            if factor.is_zero:
-                fills = tuple(np.array(fill, dtype) for fill in (0.0, -0.0, np.nan))
-                return _known_from(operands if uniform else [factor], fills, uniform)
+    if makes_zero and jnp.issubdtype(dtype, jnp.inexact):
+        fills = tuple(np.array(fill, dtype) for fill in (0.0, -0.0, np.nan))
+        return _known_from(makes_zero, fills, uniform and not gains_rows)
     if op is lax.select_n_p:
         return _after_select(operands[0], operands[1:], uniform)
     return _known_from(operands, None, uniform, _kept_base(op, operands, dtype))
@@ -106,8 +111,11 @@ def _known_from(
 ) -> Background:
     if fills is None and base is None and not uniform:
         return Background()
-    support = dict.fromkeys(slots for source in sources for slots in source.support)
-    return Background(tuple(support), fills, uniform, base)
+    return Background(tuple(_support(sources)), fills, uniform, base)
+
+
+def _support(sources: Sequence[Background]) -> dict[Slots, None]:
+    return dict.fromkeys(slots for source in sources for slots in source.support)
 
 
 def _fold(eqn: JaxprEqn, choices: list[Fills]) -> Fills | None:

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 
 from ..._arrays import AxisNames, vary_over, varying_axes
-from ..._jaxprs import Traced, avals_of, opened, trace
+from ..._jaxprs import Traced, avals_of, trace
 from ..._primitives import CALLS, CUSTOM_CALLS, shard_map_p
 from ...kernels import fuse
 from .._evaluator import densify
@@ -74,17 +74,10 @@ def cond(interpreter: Interpreter, eqn: JaxprEqn, index: Value, *operands: Value
     if chosen_at_lowering or not any(map(interpreter.involves_tables, branches)):
         return None
     arguments = interpreter.with_patches_written(operands)
-    replaces = {  # a branch that skips the step shows which argument each result stands for
-        i: position
-        for body, _ in map(opened, branches)
-        for i, var in enumerate(body.outvars)
-        for position, argument in enumerate(body.invars)
-        if var is argument
-    }
 
     def run_branch(jaxpr: ClosedJaxpr) -> list[_Output]:
         inner = interpreter.child()
-        results = inner.run_step(jaxpr, arguments, replaces)
+        results = inner.run(jaxpr, arguments)
         flat = (x.flat if isinstance(x, Stacked) else x for x in results)
         sparse = [rows.summands().gathered() if rows else None for rows in map(inner.as_rows, flat)]
         return [

@@ -21,7 +21,7 @@ _MODES = lax.GatherScatterMode
 
 
 class Indexing(NamedTuple):
-    """Each slot reads, or adds to, one window of the table."""
+    """Each index reads, or adds to, one window of the table: a slot for each of its rows."""
 
     table: ShapedArray
     window: tuple[int, ...]
@@ -33,13 +33,20 @@ class Indexing(NamedTuple):
 
     @property
     def slots(self) -> int:
+        return self._windows * (self.window[0] if self.picks_rows else 1)
+
+    @property
+    def _windows(self) -> int:
         sizes = enumerate(self.block.shape)
         return math.prod(size for axis, size in sizes if axis not in self.window_axes)
 
     @property
     def picks_rows(self) -> bool:
         """Whether each slot names a row of the table, to have all or part of it."""
-        return 0 in self.indexed and self.window[0] == 1 and not self.batched
+        is_run = (
+            1 < self.window[0] < self.table.shape[0] and self.window[1:] == self.table.shape[1:]
+        )
+        return 0 in self.indexed and (self.window[0] == 1 or is_run) and not self.batched
 
     def picks(self, axes: int) -> bool:
         """Whether each slot names a place on that many leading axes."""
@@ -48,7 +55,11 @@ class Indexing(NamedTuple):
             and max(self.batched, default=0) < axes
         )
         fits = 0 < math.prod(self.table.shape[:axes]) <= kernels.MAX_HEIGHT
-        return named and fits and self.window[:axes] == (1,) * axes
+        return (
+            named
+            and fits
+            and (self.window[:axes] == (1,) * axes or (axes == 1 and self.picks_rows))
+        )
 
     def picks_whole(self, axes: int) -> bool:
         """The same, and has all that is there."""
@@ -66,16 +77,19 @@ class Indexing(NamedTuple):
         """Each slot's row, counted through that many leading axes. A dropped slot is padding."""
         sizes = self.table.shape[:axes]
         indices = kernels.saturate_ids(kernels.unsplit(jnp.asarray(indices)), max(sizes))
-        columns = indices.reshape(self.slots, len(self.indexed))
+        columns = indices.reshape(self._windows, len(self.indexed))
         starts = {
             axis: lax.index_in_dim(columns, i, 1, keepdims=False)
             for i, axis in enumerate(self.indexed)
         }
         for axis, along in self.batched.items():
             starts[axis] = lax.broadcasted_iota(jnp.int32, indices.shape[:-1], along).ravel()
-        ids = jnp.clip(starts[0], 0, sizes[0] - 1) if self.clamps else starts[0]
+        ids = jnp.clip(starts[0], 0, sizes[0] - self.window[0]) if self.clamps else starts[0]
         for axis in range(1, axes):
             ids = ids * sizes[axis] + jnp.clip(starts[axis], 0, sizes[axis] - 1)
+        if self.window[0] > 1:
+            starts = {axis: jnp.repeat(start, self.window[0]) for axis, start in starts.items()}
+            ids = (ids[:, None] + lax.iota(jnp.int32, self.window[0])).ravel()
         if self.clamps:
             return ids
         fits = (
@@ -95,13 +109,18 @@ class Indexing(NamedTuple):
         return jnp.moveaxis(block, self._last_axes, self.window_axes)
 
 
+def values_written(eqn: JaxprEqn) -> int:
+    """The position of a write's values among its operands."""
+    return 1 if eqn.primitive is lax.dynamic_update_slice_p else 2
+
+
 def indexing_of(eqn: JaxprEqn) -> Indexing | None:
     """None for any other equation, and where shapes are symbolic."""
     op, params = eqn.primitive, eqn.params
-    if op not in (*GATHERS, *SCATTERS):
+    if op not in (*GATHERS, *SCATTERS, lax.scatter_p):
         return None
     table = in_aval(eqn)
-    block = out_aval(eqn) if op in GATHERS else in_aval(eqn, 2 if op is lax.scatter_add_p else 1)
+    block = out_aval(eqn) if op in GATHERS else in_aval(eqn, values_written(eqn))
     if not table.shape or not all(isinstance(size, int) for size in (*table.shape, *block.shape)):
         return None
     if op in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):  # of their indices, only the first

@@ -4,7 +4,6 @@ other rules can keep cheap: then its plain form is run through those."""
 from itertools import islice
 
 import jax
-import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
@@ -27,7 +26,7 @@ def table_of(eqn: JaxprEqn) -> ShapedArray | None:
     )
 
 
-def _run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
+def run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
     assert isinstance(eqn.primitive, kernels.Kernel)
     plain = kernels.trace_form(eqn.primitive.plain, avals_of(eqn.invars), eqn.params)
     return interpreter.run(plain, operands, eqn.outvars)
@@ -36,19 +35,33 @@ def _run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Res
 @rule_for(*ROW_READS)
 def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     need_not_exist = isinstance(table, Form) and not isinstance(table, Patch)
-    return _run_plain(interpreter, eqn, table, *rest) if need_not_exist else None
+    return run_plain(interpreter, eqn, table, *rest) if need_not_exist else None
 
 
 @rule_for(*kernels.WRITES)
 def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
+    """Its plain form steers padding to the last row, which a gradient would then seem to read."""
     stays_sparse = is_row_sparse(table) or isinstance(table, Running)
-    return _run_plain(interpreter, eqn, table, *rest) if stays_sparse else None
+    if not (
+        stays_sparse
+        and eqn.primitive is kernels.add_rows_p
+        and in_aval(eqn).dtype == in_aval(eqn, 2).dtype
+    ):
+        return None
+
+    def add(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
+        split = kernels.sharding_of(table)
+        return [
+            table.at[ids].add(rows, mode="drop", wrap_negative_indices=False, out_sharding=split)
+        ]
+
+    return interpreter.run(kernels.trace_form(add, avals_of(eqn.invars), {}), [table, *rest])
 
 
 @rule_for(kernels.sum_squares_p)
 def sum_squares(interpreter: Interpreter, eqn: JaxprEqn, *squares: Value) -> Results:
     has_form = any(isinstance(x, Form) for x in squares)
-    return _run_plain(interpreter, eqn, *squares) if has_form else None
+    return run_plain(interpreter, eqn, *squares) if has_form else None
 
 
 @rule_for(kernels.launch_p)
@@ -58,19 +71,6 @@ def launch(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results
     for job, own in kernels.with_operands(eqn.params["jobs"], operands):
         results += interpreter.run(job, own, list(islice(outvars, len(job.out_avals))))
     return results
-
-
-@rule_for(kernels.on_touched_p)
-def on_touched(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-    """`lazy` with `jax.grad`, under `row_sparse`, must do what it does in the plain step.
-
-    There its gradient is an array, so it skips only the rows that are marked with -0.0.
-    """
-    x, gradient = operands[:2]
-    if not is_row_sparse(gradient):
-        return None
-    may_be_marked = np.signbit(np.real(gradient.background.fills or ())).any()
-    return _run_plain(interpreter, eqn, *operands) if may_be_marked else [x]
 
 
 @rule_for(kernels.spread_bags_p)

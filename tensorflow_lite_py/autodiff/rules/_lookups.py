@@ -13,7 +13,7 @@ from ..._arrays import is_inexact, vary_alike
 from ..._jaxprs import avals_of, bind, in_aval, out_aval
 from .._evaluator import Selection
 from .._forms import Deferred, Part, Patch, Rows, Running, Slots, Value, is_row_sparse, zeros
-from .._interpreter import Goal, Interpreter, Results
+from .._interpreter import Interpreter, Results
 from ._arithmetic import add_parts
 from ._indexing import GATHERS, SCATTERS, Indexing, partial_access, row_access
 from ._registry import rule_for
@@ -30,8 +30,8 @@ def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *indices: Value)
     access = row_access(eqn)
     if access is None or not interpreter.is_table(access.table):
         return None
-    # XLA would repeat a one-row slice wherever it is used, maybe after the table is written.
-    by_rows |= access.slots == 1
+    # XLA would repeat a slice wherever it is used, maybe after the table is written.
+    by_rows |= access.slots == access.window[0]
     by_rows &= not interpreter.prefers_dense(access.slots, access.table)
     is_split = kernels.explicit_sharding(access.block) is not None
     if is_split or not by_rows:
@@ -51,7 +51,7 @@ def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *indices: Value)
 
 def _kernel_mode(eqn: JaxprEqn, access: Indexing) -> str | None:
     """The mode in which `look_up` does just what the equation does, if there is one."""
-    if eqn.primitive is not lax.gather_p or in_aval(eqn, 1).shape[-1] != 1:
+    if eqn.primitive is not lax.gather_p or in_aval(eqn, 1).shape[-1] != 1 or access.window[0] > 1:
         return None
     floats = jnp.issubdtype(access.table.dtype, jnp.floating)
     like_ids = (*in_aval(eqn, 1).sharding.spec[:-1], *access.table.sharding.spec[1:])
@@ -95,7 +95,10 @@ def _split_part(
 ) -> Part | None:
     """The rows of a plain lookup, left on the devices that looked them up."""
     is_plain = (
-        eqn.primitive is lax.scatter_add_p and access.picks_whole(1) and access.rows_come_last
+        eqn.primitive is lax.scatter_add_p
+        and access.picks_whole(1)
+        and access.window[0] == 1
+        and access.rows_come_last
     )
     if not (
         is_plain and indices.shape[-1] == 1 and block.ndim == indices.ndim + access.table.ndim - 2
@@ -110,7 +113,7 @@ def _split_part(
 
 
 def _parts_of_rows(interpreter: Interpreter, eqn: JaxprEqn) -> Indexing | None:
-    access = partial_access(eqn) if interpreter.goal in (Goal.SPEED, Goal.LAZY) else None
+    access = partial_access(eqn)
     if not (access and access.slots and interpreter.is_table(access.table)):
         return None
     is_split = any(map(kernels.explicit_sharding, avals_of([*eqn.invars, *eqn.outvars])))

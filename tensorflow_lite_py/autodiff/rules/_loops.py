@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import Atom, ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -11,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ..._arrays import PyTree
 from ..._jaxprs import avals_of, opened, trace
 from ...kernels import fuse
-from .._forms import Carry, Form, Part, Rows, Running, Slots, Value
+from .._forms import Carry, Form, Part, Rows, Running, Slots, Stacked, Value, flat_aval
 from .._interpreter import Interpreter, Results
 from ._arithmetic import add_parts
 from ._registry import rule_for
@@ -25,7 +26,7 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
     starts row-sparse does, and again without those that proved otherwise.
     """
     body, length = eqn.params["jaxpr"], eqn.params["length"]
-    layout = _scan_layout(eqn)
+    layout = scan_layout(eqn)
     if layout is None or not interpreter.involves_tables(body):
         return None
     first_carry, first_x = layout
@@ -43,8 +44,7 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
         carries = [
             Running(x, sums[i]) if i in sums else dense[i] for i, x in enumerate(carry_avals)
         ]
-        replaces = {i: first_carry + i for i in dense}
-        results, added = inner.run_step(body, [*constants, *carries, *xs], replaces), {}
+        results, added = inner.run(body, [*constants, *carries, *xs]), {}
         for i, carry in sums.items():
             if not (isinstance(after := results[i], Running) and after.carry is carry):
                 carry.wrong = True
@@ -52,8 +52,14 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
                 rows = Rows(after.aval, after.parts).summands().gathered()
                 added[i] = rows.ids, rows.values
                 carry.wrong |= inner.prefers_dense(length * len(rows.ids), after.aval)
-        wholes = inner.all_whole([*(results[i] for i in dense), *results[len(carries) :]])
-        return dict(zip(dense, wholes, strict=False)), (wholes[len(dense) :], added)
+        ys: dict[int, PyTree] = {}
+        for i in range(len(carries), len(results)):
+            if inner.is_stack(eqn.outvars[i].aval) and (y := inner.as_rows(results[i])):
+                rows = y.summands().gathered()
+                ys[i] = rows.ids, rows.values
+            else:
+                ys[i] = inner.whole(results[i])
+        return {i: inner.whole(results[i]) for i in dense}, (ys, added)
 
     while True:
         inner, sums = interpreter.child(), {i: Carry() for i in sorted(guessed)}
@@ -78,10 +84,21 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
         ids, values = (lax.collapse(x, 0, 2) for x in stacked)
         parts = (Part.of(Slots(ids), values),)
         (results[i],) = add_parts(interpreter, carry_avals[i], starts[i], parts) or ()
-    return [*results.values(), *ys]
+    for i, y in ys.items():
+        results[i] = _stacked(avals_of(eqn.outvars)[i], *y) if isinstance(y, tuple) else y
+    return [*results.values()]
 
 
-def _scan_layout(eqn: JaxprEqn) -> tuple[int, int] | None:
+def _stacked(aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Stacked:
+    """From the rows that each turn gave."""
+    turns, height = aval.shape[:2]
+    ids = jnp.where(
+        ids < height, ids + height * lax.iota(ids.dtype, turns)[:, None], turns * height
+    )
+    return Stacked(aval, Rows.of(flat_aval(aval), ids.ravel(), lax.collapse(values, 0, 2)))
+
+
+def scan_layout(eqn: JaxprEqn) -> tuple[int, int] | None:
     """Where the carries and the scanned operands start. Ranks tell, on every JAX version."""
     body = opened(eqn.params["jaxpr"])[0]
     if (len(eqn.invars), len(eqn.outvars)) != (len(body.invars), len(body.outvars)):
@@ -114,8 +131,7 @@ def while_loop(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Res
         jaxpr: ClosedJaxpr, constants: list[jax.Array], carries: list[jax.Array]
     ) -> list[jax.Array]:
         inner = interpreter.child()
-        replaces = {i: len(constants) + i for i in range(len(carries)) if jaxpr is body}
-        return inner.all_whole(inner.run_step(jaxpr, [*constants, *carries], replaces))
+        return inner.all_whole(inner.run(jaxpr, [*constants, *carries]))
 
     return lax.while_loop(
         lambda carries: run(test, wholes[:first_constant], carries)[0],

@@ -7,9 +7,9 @@ from jax.extend.core import JaxprEqn
 from ..._arrays import widen
 from ..._jaxprs import in_aval, out_aval
 from ..._primitives import PSUMS
-from ...kernels import gather_across, per_row, unsplit, zero_padding
+from ...kernels import explicit_sharding, gather_across, per_row, unsplit, zero_padding
 from .._evaluator import Selection
-from .._forms import Rows, Slots, Value, background_of, defer
+from .._forms import Deferred, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
 from ._registry import rule_for
@@ -40,7 +40,7 @@ def reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
     # A zero times an inf is NaN. A touched row would show that; with none, it has to be computed.
     is_zero = background.is_zero and slots > 0
     if not (is_zero or (background.uniform and slots < height)):
-        return None
+        return _in_two_parts(interpreter, eqn, x)
     selection = evaluator.select(background.support, height)
     rows, touched = evaluator.rows(x, selection), selection.ids < height
     if sums and is_zero:
@@ -68,6 +68,31 @@ def reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
         )
     rows = jnp.where(per_row(touched, rows), rows, untouched_row)
     return [reducer(jnp.concatenate([reducer(rows, (0,))[None], untouched_row]), axes)]
+
+
+def _in_two_parts(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
+    """A norm of a dense update, as in LAMB, reads the other rows once and stores none of them."""
+    aval, evaluator, support = in_aval(eqn), interpreter.evaluator, dict[Slots, None]()
+    if (
+        not isinstance(x, Deferred)
+        or x.background.is_known
+        or aval.dtype.itemsize < 4
+        or explicit_sharding(aval)
+    ):
+        return None
+    reducer, axes, height = REDUCERS[eqn.primitive], eqn.params["axes"], aval.shape[0]
+    idle = evaluator.idle(x, support, {})
+    if not support:
+        return [reducer(idle, axes)]
+    selection = evaluator.select([*support], height)
+    ids, rows = unsplit(selection.ids), unsplit(evaluator.rows(x, selection))
+    others = jnp.ones(height, bool).at[ids].set(False, mode="drop")
+    nothing = reducer(jnp.zeros(0, aval.dtype), (0,))
+    parts = []
+    for own, values in (others, idle), (ids < height, rows):
+        values = reducer(values, [axis for axis in axes if axis])
+        parts.append(reducer(jnp.where(per_row(own, values), values, nothing), (0,)))
+    return [reducer(jnp.stack(parts), (0,))]
 
 
 @rule_for(*PSUMS)

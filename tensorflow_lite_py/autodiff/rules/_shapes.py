@@ -2,12 +2,13 @@
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
+from jax.extend.random import threefry2x32_p
 
-from ..._arrays import vary_over
-from ..._jaxprs import in_aval, out_aval
+from ..._arrays import vary_alike, vary_over
+from ..._jaxprs import bind, in_aval, out_aval
 from ..._primitives import RELABELS
-from ...kernels import on_mesh, sharding_of
+from ...kernels import on_mesh, sharding_of, unsplit
 from .._forms import Background, Form, Part, Patch, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
@@ -45,6 +46,15 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
 @rule_for(lax.broadcast_in_dim_p)
 def broadcast(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) -> Results:
     aval, axes = out_aval(eqn), tuple(eqn.params["broadcast_dimensions"])
+    known = after_moving(background_of(x))
+    if (
+        aval.shape[:1] == (1,)
+        and 1 not in interpreter.heights
+        and known.fills
+        and not known.support
+        and in_aval(eqn).shape
+    ):
+        return defer(eqn, [x], [False], lambda _, x: bind(eqn, [x])[0], known)  # for a stack
     if sizes or not interpreter.is_table(aval) or 0 in axes[1:]:
         return None
     by_row = axes[:1] == (0,) and in_aval(eqn).shape[0] == aval.shape[0]
@@ -81,3 +91,21 @@ def iota(interpreter: Interpreter, eqn: JaxprEqn, *sizes: Value) -> Results:
         return lax.broadcast_in_dim(ids.astype(aval.dtype), (len(ids), *aval.shape[1:]), [0])
 
     return defer(eqn, [], [], on_rows, Background())
+
+
+@rule_for(primitives.random_bits_p)
+def random_bits(interpreter: Interpreter, eqn: JaxprEqn, key: Value) -> Results:
+    """By default a draw is a hash of its place, so noise can be drawn for some rows alone."""
+    aval, is_by_place = out_aval(eqn), jax.threefry_partitionable.value
+    if not (is_by_place and str(in_aval(eqn).dtype) == "key<fry>" and interpreter.is_table(aval)):
+        return None
+    if in_aval(eqn).shape or aval.size > 2**32 or aval.dtype.itemsize > 4:
+        return None
+
+    def on_rows(ids: jax.Array, key: jax.Array) -> jax.Array:
+        width = aval.size // aval.shape[0]
+        places = unsplit(ids).astype("uint32")[:, None] * width + lax.iota("uint32", width)
+        high, low = threefry2x32_p.bind(*vary_alike(*jax.random.key_data(key), 0 * places, places))
+        return (high ^ low).astype(aval.dtype).reshape(len(ids), *aval.shape[1:])
+
+    return defer(eqn, [key], [False], on_rows, Background())

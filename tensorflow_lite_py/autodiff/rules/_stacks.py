@@ -28,8 +28,9 @@ from .._forms import (
     background_of,
     defer,
     flat_aval,
+    is_row_sparse,
 )
-from .._interpreter import Goal, Interpreter, Results, Rule, is_cheaper_dense
+from .._interpreter import Interpreter, Results, Rule, is_cheaper_dense
 from ._backgrounds import ELEMENTWISE, after_moving
 from ._indexing import Indexing, indexing_of
 from ._kernels import table_of
@@ -40,27 +41,38 @@ Stack = tuple[int, ...]  # how many fields, and how many rows in each
 
 def stacks_in(
     equations: Sequence[JaxprEqn],
-    inputs: Sequence[ShapedArray],
+    shapes: Collection[object],
     heights: Collection[int],
-    goal: Goal,
+    for_speed: bool,
 ) -> set[Stack]:
-    """Those that are looked up: directly, or after a reshape to one of the `heights`."""
-    stacks = []
+    """Those that are looked up, directly or after a reshape to one of the `heights`, and those that
+    a loop makes of gradients. `shapes` are those of the program's inputs and outputs."""
+    stacks, from_loops = [], []
     for eqn in equations:
         if access := stack_access(eqn):
             is_small = is_cheaper_dense(access.slots, math.prod(access.table.shape[:2]))
-            stacks += [] if is_small and goal is Goal.SPEED else [access.table]
+            stacks += [] if is_small and for_speed else [access.table]
         elif eqn.primitive is lax.reshape_p and flattens(eqn, in_aval(eqn), out_aval(eqn)):
             stacks += [in_aval(eqn)] if out_aval(eqn).shape[0] in heights else []
-    shapes = {getattr(aval, "shape", None) for aval in inputs}
+        elif eqn.primitive is lax.scan_p:
+            made = (x for x in avals_of(eqn.outvars) if x.shape[:1] == (eqn.params["length"],))
+            from_loops += [
+                x
+                for x in made
+                if x.ndim > 1
+                and x.shape[1] in heights
+                and x.shape[1:] in shapes
+                and 0 < math.prod(x.shape[:2]) <= kernels.MAX_HEIGHT
+            ]
 
     def is_given(x: ShapedArray) -> bool:  # or it is an activation
         if x.ndim == 2:  # of biases
             return x.shape in shapes and x.shape[0] < x.shape[1]
-        return bool(shapes & {x.shape, x.shape[1:]})
+        return x.shape in shapes or x.shape[1:] in shapes
 
     read_by_rows = {table.shape[:2] for table in map(table_of, equations) if table is not None}
-    return {x.shape[:2] for x in stacks if is_given(x) and not _may_be_split(x)} - read_by_rows
+    stacks = [*filter(is_given, stacks), *from_loops]
+    return {x.shape[:2] for x in stacks if not _may_be_split(x)} - read_by_rows
 
 
 def stack_access(eqn: JaxprEqn) -> Indexing | None:
@@ -76,9 +88,10 @@ def with_stacks(rules: Mapping[Primitive, Rule]) -> dict[Primitive, Rule]:
     """The rules, each tried only if the op cannot be done on a flat table."""
 
     def rule(own: Rule, interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
-        avals = avals_of([*eqn.invars[:1], *eqn.outvars])
+        avals = avals_of([*eqn.invars[:2], *eqn.outvars])
         on_stack = any(map(interpreter.is_stack, avals)) and own(interpreter, eqn, *operands)
-        return on_stack or rules[eqn.primitive](interpreter, eqn, *operands)
+        usual = rules.get(eqn.primitive)
+        return on_stack or (usual(interpreter, eqn, *operands) if usual else None)
 
     return {**rules, **{primitive: partial(rule, own) for primitive, own in _RULES.items()}}
 
@@ -134,6 +147,9 @@ def _spread(
     fields, rows, *rest = (sizes.get(axis, 1) for axis in range(len(shape)))
     height, inner = shape[0] * shape[1], [axis - 1 for axis in axes if axis > 1]
     is_stack = (fields, rows) == shape[:2] and 0 in sizes and 1 in sizes
+    known = after_moving(background_of(x))
+    if known.fills and len(known.fills) == 1 and not known.support:
+        return [_run(interpreter, partial(jnp.full, (height, *shape[2:]), known.fills[0]))]
     if is_stack or (fields, rows) == (1, 1):
 
         def spread(x: jax.Array) -> jax.Array:
@@ -148,9 +164,8 @@ def _spread(
         return jnp.broadcast_to(picked, (len(ids), *shape[2:]))
 
     on_whole = jax.jit(lambda x: lax.collapse(lax.broadcast_in_dim(x, shape, tuple(axes)), 0, 2))
-    known = after_moving(background_of(x))
     eqn = jax.make_jaxpr(on_whole)(_aval(x)).eqns[0]
-    return defer(eqn, [x], [False], on_rows, Background() if known.support else known)
+    return defer(eqn, [x], [False], on_rows, Background())
 
 
 def _reshape(interpreter: Interpreter, eqn: JaxprEqn, x: Value, *sizes: Value) -> Results:
@@ -174,13 +189,48 @@ def _reduce(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
         flat_axes = tuple(sorted({max(axis - 1, 0) for axis in axes}))
         result = _run(interpreter, lambda x: REDUCERS[eqn.primitive](x, flat_axes), flat)
         return [result if 0 in axes else Stacked(aval, result)]
-    # The gradient of a table that `vmap` made into a stack of copies.
-    sums_copies = eqn.primitive is lax.reduce_sum_p and tuple(axes) == (0,)
-    if not (sums_copies and interpreter.is_table(aval) and (rows := interpreter.as_rows(flat))):
+    if eqn.primitive is not lax.reduce_sum_p or not (rows := interpreter.as_rows(flat)):
         return None
-    height, joined = aval.shape[0], rows.summands().gathered()
+    (fields, height), joined = x.aval.shape[:2], rows.summands().gathered()
+    if 1 in axes:  # as for the norm of each example's gradient
+        sums = joined.values.sum([axis - 1 for axis in axes if axis > 1])
+        return [jax.ops.segment_sum(sums, joined.ids // height, fields)]
+    # The gradient of a table that `vmap` or a loop made into a stack of copies.
+    if tuple(axes) != (0,) or not interpreter.is_table(aval):
+        return None
     ids = jnp.where(joined.ids < rows.aval.shape[0], joined.ids % height, height)
     return [interpreter.dense_if_small(Rows(aval, (Part(Slots(ids), joined.terms),)))]
+
+
+def _weighted_sum(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
+    """`tensordot(weights, stack, 1)`, as for gradients that are clipped one example at a time."""
+    weights, stack = sorted(operands, key=lambda x: _aval(x).ndim)
+    is_sum = (
+        eqn.params["dimension_numbers"] == (((0,), (0,)), ((), ())) and _aval(weights).ndim == 1
+    )
+    if not (is_sum and isinstance(stack, Stacked) and is_row_sparse(stack.flat)):
+        return None
+
+    def add_up(weights: jax.Array, stack: jax.Array) -> jax.Array:
+        return (stack * kernels.per_row(weights, stack)).sum(0).astype(out_aval(eqn).dtype)
+
+    return [_run(interpreter, add_up, weights, stack)]
+
+
+def _touched(interpreter: Interpreter, eqn: JaxprEqn, gradient: Value, *_: Value) -> Results:
+    if not (
+        eqn.params["axes"] == 2 and isinstance(gradient, Stacked) and is_row_sparse(gradient.flat)
+    ):
+        return None
+    on_flat = partial(kernels.touched_rows, shadow=eqn.params["shadow"])
+    return [Stacked(out_aval(eqn), _run(interpreter, on_flat, gradient.flat))]
+
+
+def _keep(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
+    if not (isinstance(operands[2], Stacked) and interpreter.is_stack(out_aval(eqn))):
+        return None
+    flat = map(interpreter.evaluator.flat, operands)
+    return [Stacked(out_aval(eqn), _run(interpreter, lambda *x: kernels.keep_p(*x)[0], *flat))]
 
 
 def _gather(interpreter: Interpreter, eqn: JaxprEqn, table: Value, indices: Value) -> Results:
@@ -246,6 +296,9 @@ _RULES: dict[Primitive, Rule] = {
     **dict.fromkeys([lax.reshape_p, lax.squeeze_p], _reshape),
     **dict.fromkeys(REDUCERS, _reduce),
     lax.broadcast_in_dim_p: _broadcast,
+    lax.dot_general_p: _weighted_sum,
+    kernels.touched_p: _touched,
+    kernels.keep_p: _keep,
     lax.gather_p: _gather,
     lax.scatter_add_p: _scatter,
 }

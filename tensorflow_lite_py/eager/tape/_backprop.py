@@ -7,9 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from ...autodiff._reach import Reach
-from ...kernels import mark_untouched
-from ...sparse._indexed_slices import Gradient, IndexedSlices, concatenate, is_sparse
+from ...sparse._indexed_slices import Gradient, IndexedSlices, concatenate
 from ._pullbacks import Gradients, Pullback
 
 _clock = itertools.count()
@@ -29,7 +27,7 @@ Node = tuple[Op, int]  # an op, and the position of one of its outputs
 
 
 def _pass_on(cotangents: dict[int, Gradient], wanted: tuple[bool, ...]) -> Gradients:
-    return Gradients([cotangents[0]] * len(wanted), (Reach.COTANGENT,) * len(wanted))
+    return Gradients([cotangents[0]] * len(wanted), (False,) * len(wanted))
 
 
 def now() -> int:
@@ -71,11 +69,11 @@ def backpropagate(
 
     sums: dict[Op, dict[int, _Sum]] = {}
 
-    def add(node: Node, cotangent: Gradient, by_lookups: bool = False) -> None:
+    def add(node: Node, cotangent: Gradient, by_ids: bool = False) -> None:
         outputs = sums.setdefault(node[0], {})
         if node[1] not in outputs:
             outputs[node[1]] = _Sum()
-        outputs[node[1]].add(cotangent, by_lookups)
+        outputs[node[1]].add(cotangent, by_ids)
 
     for node, cotangent in seeds:
         add(node, cotangent)
@@ -84,21 +82,22 @@ def backpropagate(
             continue
         outputs = sums.pop(op)
         cotangents = {position: terms.total() for position, terms in outputs.items()}
+        passes_on = op.pullback is _pass_on
         for position, total in cotangents.items():
+            # As in TensorFlow, fixed rows alone make a dense gradient.
+            is_fixed = not outputs[position].by_ids
             if (op, position) in results:
-                marks = outputs[position].by_lookups and not is_sparse(total) and total.shape
-                results[op, position] = mark_untouched(total) if marks else total
+                results[op, position] = _dense(total) if is_fixed else total
+            if is_fixed and not passes_on:
+                cotangents[position] = _dense(total)
         if op in after_sources:
             wanted = tuple(node in results or node[0] in after_sources for node in op.inputs)
             gradients = op.pullback(cotangents, wanted)
-            # A gradient that is zero where its cotangents are inherits what is known of them.
-            inherits = all(terms.by_lookups for terms in outputs.values())
-            limit = Reach.COTANGENT if inherits else Reach.LOOKUPS
-            for node, keep, gradient, reach in zip(
-                op.inputs, wanted, gradients.values, gradients.reach, strict=True
+            for node, keep, gradient, by_ids in zip(
+                op.inputs, wanted, gradients.values, gradients.by_ids, strict=True
             ):
                 if keep and gradient is not None:
-                    add(node, gradient, reach <= limit)
+                    add(node, gradient, outputs[0].by_ids if passes_on else by_ids)
     return [results[source] for source in sources]
 
 
@@ -116,6 +115,10 @@ def follow_only_from(
     return True
 
 
+def _dense(gradient: Gradient) -> Gradient:
+    return gradient.to_dense() if isinstance(gradient, IndexedSlices) else gradient
+
+
 def _ancestors(ops: Iterable[Op]) -> list[Op]:
     """These ops and all that they depend on, oldest first."""
     found = set(ops)
@@ -131,19 +134,19 @@ def _ancestors(ops: Iterable[Op]) -> list[Op]:
 class _Sum:
     """Dense terms are added as they come. Sparse ones are joined once, which keeps that linear."""
 
-    __slots__ = ("by_lookups", "dense", "sparse")
+    __slots__ = ("by_ids", "dense", "sparse")
 
     def __init__(self) -> None:
         self.dense: jax.Array | None = None
         self.sparse: list[IndexedSlices] = []
-        self.by_lookups = True  # every term is zero but for what was looked up
+        self.by_ids = False  # some rows were chosen by ids, and not by a fixed slice
 
-    def add(self, term: Gradient, by_lookups: bool) -> None:
+    def add(self, term: Gradient, by_ids: bool) -> None:
         if isinstance(term, IndexedSlices):
             self.sparse.append(term)
+            self.by_ids |= by_ids
         else:
             self.dense = term if self.dense is None else _add(self.dense, term)
-            self.by_lookups &= by_lookups
 
     def total(self) -> Gradient:
         if not self.sparse:

@@ -16,9 +16,8 @@ from jax.interpreters import ad
 
 from ..._arrays import ArrayFunction, Arrays, PyTree, is_inexact
 from ..._splices import splice, splice_tree
-from ...autodiff._interpreter import Goal
-from ...autodiff._reach import Reach, reach_of_gradients
-from ...autodiff._rewrite import rewrite
+from ...autodiff._pullback import pull_back as run_pullback
+from ...autodiff._reach import UNCONNECTED
 from ...sparse._indexed_slices import Gradient, is_sparse
 from ..variables._custom_rules import check_custom_rules
 from ..variables._tracing import Params, StandIn, captured_by
@@ -30,10 +29,10 @@ Types = dict[int, ShapedArray]  # of the outputs that are floats, by position
 @jax.tree_util.register_dataclass
 @dataclass
 class Gradients:
-    """For each followed operand: its gradient, or None if it has none, and how far that reaches."""
+    """For each followed operand: its gradient, or None, and whether ids chose its rows."""
 
     values: Sequence[Gradient | None]
-    reach: tuple[Reach, ...] = field(metadata={"static": True})
+    by_ids: Flags = field(metadata={"static": True})
 
 
 # Takes cotangents by their outputs' positions, and which of the gradients are wanted.
@@ -48,9 +47,9 @@ class NotDifferentiable(Exception):
 def linearize_primitive(
     primitive: Primitive, operands: Arrays, params: Params, followed: Flags
 ) -> Linearized:
-    # Eager indexing turns `x[0]` into a dynamic slice, but a static slice's gradient is dense.
-    dense = primitive is lax.dynamic_slice_p and not isinstance(operands[-1], jax.Array)
-    forward = _forward(primitive, tuple(params.items()), followed, dense)
+    # Eager indexing turns `x[0]` into a dynamic slice.
+    fixed = primitive is lax.dynamic_slice_p and not isinstance(operands[-1], jax.Array)
+    forward = _forward(primitive, tuple(params.items()), followed, fixed)
     outputs, residuals, plan = forward(*operands)
     pool = [*operands, *outputs, *residuals]
     return outputs, plan.floats, functools.partial(plan.backward, [pool[i] for i in plan.needs])
@@ -62,7 +61,7 @@ def linearize_call(call: ArrayFunction, operands: Arrays, followed: Flags) -> Li
 
     def pullback(cotangents: dict[int, Gradient], wanted: Flags) -> Gradients:
         dense = {i: x.to_dense() if is_sparse(x) else x for i, x in cotangents.items()}
-        return Gradients(vjp(_with_zeros(dense, types)), (Reach.EVERYWHERE,) * len(wanted))
+        return Gradients(vjp(_with_zeros(dense, types)), (False,) * len(wanted))
 
     return outputs, list(types), pullback
 
@@ -79,9 +78,9 @@ def as_list(primitive: Primitive, params: Params) -> ArrayFunction:
 class _Plan:
     """A pullback without its arrays. It leaves `jit` as a static output, so is cached with it."""
 
-    def __init__(self, vjp: PyTree, pool: list[jax.Array], types: Types, dense: bool) -> None:
+    def __init__(self, vjp: PyTree, pool: list[jax.Array], types: Types, fixed: bool) -> None:
         residuals, self._vjp_of = splice_tree(vjp, lambda x: isinstance(x, jax.core.Tracer))
-        self._types, self._dense, self.floats = types, dense, tuple(types)
+        self._types, self._fixed, self.floats = types, fixed, tuple(types)
         # A residual that is an operand or an output is named, not returned: `jit` would copy it.
         positions = {id(x): i for i, x in enumerate(pool)}
         for residual in residuals:
@@ -109,19 +108,17 @@ class _Plan:
             if isinstance(constant, StandIn):  # a custom backward rule reads a Variable
                 constant.refuse()
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
-        gradients = rewrite(jaxpr, inputs, Goal.LOOKUPS, [not self._dense] * sum(wanted))
-        reach = reach_of_gradients(jaxpr, len(residuals), len(cotangents))
         found = [
-            (None if extent is Reach.UNCONNECTED else x, extent)
-            for x, extent in zip(gradients, reach, strict=True)
+            (None if reach is UNCONNECTED else x, reach.fixed is None and not self._fixed)
+            for x, reach in run_pullback(jaxpr, inputs, lambda _, reach: reach is not UNCONNECTED)
         ]
-        _, in_place = splice([(None, Reach.UNCONNECTED)] * len(wanted), wanted)
+        _, in_place = splice([(None, False)] * len(wanted), wanted)
         return Gradients(*zip(*in_place(found), strict=True))
 
 
 @functools.lru_cache(maxsize=2048)
 def _forward(
-    primitive: Primitive, params: tuple[tuple[str, Any], ...], followed: Flags, dense: bool
+    primitive: Primitive, params: tuple[tuple[str, Any], ...], followed: Flags, fixed: bool
 ) -> Callable[..., tuple[Arrays, Arrays, _Plan]]:
     def forward(*operands: jax.Array) -> tuple[Arrays, Arrays, _Plan]:
         call = as_list(primitive, dict(params))
@@ -130,7 +127,7 @@ def _forward(
             outputs, types, vjp = _vjp(call, operands, followed)
         except Exception as error:
             raise NotDifferentiable from error
-        plan = _Plan(vjp, pool := [*operands, *outputs], types, dense)
+        plan = _Plan(vjp, pool := [*operands, *outputs], types, fixed)
         return outputs, pool[len(operands) + len(outputs) :], plan
 
     return jax.jit(forward, inline=True)

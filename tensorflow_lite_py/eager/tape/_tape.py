@@ -149,7 +149,7 @@ class GradientTape:
             traced = [x for x in targets if isinstance(x, jax.core.Tracer)]
             for index, (gradient, source) in enumerate(zip(gradients, leaves, strict=True)):
                 if gradient is None and unconnected_gradients == "zero":
-                    gradients[index] = _untouched(source)
+                    gradients[index] = jnp.zeros_like(jnp.asarray(source))
                 elif is_sparse(gradient):
                     # The target follows every lookup, so a later in-place update will too.
                     gradients[index] = after_reads(_conjugate(gradient), traced)
@@ -318,11 +318,6 @@ def _conjugate(x: Any) -> Any:
     if x is None or x.dtype.kind != "c":
         return x
     return with_values(x, x.values.conj()) if is_sparse(x) else x.conj()
-
-
-def _untouched(source: _Source) -> jax.Array:
-    """Zeros, on whose rows `optimizers.lazy` takes no step."""
-    return jnp.full_like(jnp.asarray(source), -0.0 if source.ndim else 0)
 
 
 @jax.jit

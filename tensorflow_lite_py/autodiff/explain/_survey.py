@@ -10,28 +10,30 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 from jax.core import Atom, ShapedArray
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, primitives
 
-from .. import kernels
-from .._arrays import is_inexact
-from .._jaxprs import (
+from ... import kernels
+from ..._arrays import is_inexact
+from ..._jaxprs import (
+    BACKWARD,
     AnyJaxpr,
     Site,
     avals_of,
     bodies_of,
+    equations_in,
+    has_label,
     in_aval,
     live_equations,
     must_run,
-    nested_equations,
     opened,
     out_aval,
     walk,
 )
-from .._primitives import RELABELS
-from .rules._backgrounds import ELEMENTWISE
-from .rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
-from .rules._kernels import ROW_READS
-from .rules._stacks import flattens, stack_access
+from ..._primitives import RELABELS
+from ..rules._backgrounds import ELEMENTWISE
+from ..rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
+from ..rules._kernels import ROW_READS
+from ..rules._stacks import flattens, stack_access
 
 _USERS_READS = kernels.look_up_p, kernels.sum_bags_p  # `take_rows` is an optimizer's
 _VIEWS = {
@@ -123,7 +125,11 @@ class Survey:
         eqn, access = site[-1], indexing_of(site[-1])
         if eqn.primitive in (*SCATTERS, *kernels.WRITES, kernels.spread_bags_p):
             self.differentiated.add(out_aval(eqn).shape)
-        elif eqn.primitive in (*GATHERS, *_USERS_READS) and (shape := _shape(in_aval(eqn))):
+        elif (
+            eqn.primitive in (*GATHERS, *_USERS_READS)
+            and (shape := _shape(in_aval(eqn)))
+            and not _is_transposed(site)
+        ):
             is_stack = access is not None and _looks_stacked(access)
             if (slots := _slots_of(eqn)) is not None and not is_stack:
                 of_rows = not access or access.picks_whole(1) or bool(access.window_axes)
@@ -174,7 +180,11 @@ class Survey:
             shape, slots = avals_of(eqn.outvars)[0].shape, in_aval(eqn).size
             self.writes.append(Use(site, made := Lineage(made_at=site), shape, slots))
             return [made]
-        if op is lax.scatter_add_p and not row_access(eqn):  # the pass has left it to XLA
+        is_written = (
+            op in (lax.scatter_add_p, lax.scatter_p)
+            and operands[0].views == operands[0].inputs != frozenset()
+        )
+        if op is lax.scatter_add_p and not (row_access(eqn) or is_written):  # it is left to XLA
             self.work += _uses(site, operands[:1], [in_aval(eqn)])
             return operands[:1]
         if (slots := _slots_of(eqn)) is None or not _shape(in_aval(eqn)):
@@ -193,20 +203,18 @@ def arguments_of(jaxpr: AnyJaxpr) -> list[Lineage]:
     return [Lineage(itself, views=itself, varies=True) for itself in positions]
 
 
-def looked_up(jaxpr: AnyJaxpr) -> frozenset[int]:
-    """The positions of the arguments whose rows it reads."""
-    arrays = [x.use.array for x in Survey(jaxpr, arguments_of(jaxpr)).lookups]
-    return frozenset().union(*(x.inputs | x.views for x in arrays))
-
-
 def loops_around(use: Use) -> list[JaxprEqn]:
     """The scans that were entered since the array was made."""
     return [x for x in use.site if x.primitive is lax.scan_p and x not in use.array.made_at]
 
 
 def _has_lookup_or_effect(eqn: JaxprEqn) -> bool:
-    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in nested_equations(jaxpr))
-    return must_run(eqn) or any(x.primitive in (*GATHERS, *ROW_READS) for x in (eqn, *inner))
+    return must_run(eqn) or any(x.primitive in (*GATHERS, *ROW_READS) for x in equations_in(eqn))
+
+
+def _is_transposed(site: Site) -> bool:
+    """A scatter's gradient is a gather. `checkpoint` repeats true lookups in the backward pass."""
+    return has_label(site, BACKWARD) and all(x.primitive is not primitives.remat_p for x in site)
 
 
 def _looks_stacked(access: Indexing) -> bool:
@@ -241,7 +249,7 @@ def _slots_of(eqn: JaxprEqn) -> int | None:
         numbers = eqn.params["dimension_numbers"]
         by_row = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
         return math.prod(in_aval(eqn, 1).shape[:-1]) if by_row and numbers.offset_dims else None
-    return 0 if eqn.primitive is lax.scatter_p else None
+    return 0 if eqn.primitive in (lax.scatter_p, lax.scatter_add_p) else None
 
 
 def _shape(aval: object) -> tuple[int, ...]:

@@ -1,0 +1,150 @@
+"""Puts `keep` after each of an optimizer's results, and tells it the gradient's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.core import Atom
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+
+from ... import kernels
+from ..._drafts import ENCLOSING, Draft, edited, with_bodies
+from ..._jaxprs import BACKWARD, equations_in, labelled, nested_equations
+from ..._primitives import CUSTOM_CALLS
+from ...sparse._indexed_slices import Gradient, is_sparse
+from .._layout import Layout, layout_of_body
+from .._shadow import flattened, shadow_of
+from ._branches import with_rows_shown
+from ._flow import READS, Flow, is_in_loss, lacks_rows, shape_of
+from ._optimizers import Training, Update
+from ._pairing import Pairing
+
+
+def with_masks(jaxpr: Any, arguments: Sequence[Gradient], layout: Layout | None = None) -> Any:
+    """Completes the masks of `optimizers.lazy`. With a step's `layout`, all optimizers get them."""
+    if layout is None and not any(map(lacks_rows, nested_equations(jaxpr))):
+        return jaxpr
+    if any(map(is_sparse, arguments)):
+        function = jaxpr_as_fun(jaxpr)
+        named = jax.make_jaxpr(lambda *arrays: function(*map(_naming_rows, arrays, arguments)))
+        jaxpr = named(*jaxpr.in_avals)
+    return _masked(flattened(jaxpr), layout)
+
+
+def _naming_rows(x: jax.Array, argument: Gradient) -> jax.Array:
+    """An `IndexedSlices` enters a jaxpr as an array. This makes it a gradient with those ids."""
+    if not is_sparse(argument):
+        return x
+    with labelled(BACKWARD):
+        return kernels.keep(x, kernels.listed_rows(x, argument.indices))
+
+
+def _masked(jaxpr: Any, layout: Layout | None) -> Any:
+    jaxpr, flow = with_rows_shown(jaxpr, lazy=layout is not None)
+    pairs = Pairing(flow, layout) if layout else ()
+    updates = [x for table, state in pairs for x in Training(flow, table, state).updates()]
+    masker = _Masker(flow, updates, lazy=layout is not None)
+    return edited(jaxpr, masker.edit, masker.results)
+
+
+class _Masker:
+    def __init__(self, flow: Flow, updates: Sequence[Update], lazy: bool) -> None:
+        self._flow, self._updates, self._lazy = flow, updates, lazy
+        # A gradient is zero in the other rows as it is.
+        self._owners = {x: u for u in updates for x in u.olds if not flow.reaches[x].partial}
+        self._inside = {update: _optimizers_equations(flow, update) for update in updates}
+        self._raw: dict[Var, Atom] = {}
+        self._kept: dict[tuple[Var, Var | None], Atom] = {}
+        self._touched: dict[Update, Atom] = {}
+
+    def edit(self, draft: Draft, eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
+        for i, x in enumerate(eqn.invars):
+            if (
+                isinstance(x, Var)
+                and x in self._owners
+                and id(eqn) not in self._inside[self._owners[x]]
+            ):
+                operands[i] = self._read(draft, x)
+        if lacks_rows(eqn) and (touched := self._complete(draft, eqn)):
+            results = [touched]
+        else:
+            results = draft.add(self._with_masked_bodies(eqn), operands)
+        self._raw.update(zip(eqn.outvars, results, strict=True))
+        return results
+
+    def results(self, draft: Draft, outputs: list[Atom]) -> list[Atom]:
+        slots = {i: (update, old) for update in self._updates for i, old in update.results.items()}
+        for i, x in enumerate(self._flow.jaxpr.outvars):
+            if isinstance(x, Var):
+                outputs[i] = self._keep(draft, x, *slots[i]) if i in slots else self._read(draft, x)
+        return outputs
+
+    def _read(self, draft: Draft, x: Var) -> Atom:
+        """What all but its optimizer see. Before the gradient is taken, no row is kept yet."""
+        update = self._owners.get(x)
+        is_ready = update and self._raw.keys() >= {*update.gradients}
+        if update and is_ready and shape_of(x)[:1] == shape_of(update.gradients[0])[:1]:
+            return self._keep(draft, x, update, update.olds[x])
+        return self._raw.get(x, x)
+
+    def _keep(self, draft: Draft, x: Var, update: Update, old: Var | None) -> Atom:
+        at = self._flow.makers[x]
+        if update not in self._touched:
+            axes = min(map(self._flow.row_axes, update.gradients))
+            masks = [self._rows_of(draft, at, g, axes) for g in update.gradients]
+            self._touched[update] = draft.emit(at, lambda x, *more: sum(more, x), *masks)
+        if (x, old) not in self._kept:
+            olds = [] if old is None else [self._read(draft, old)]
+            self._kept[x, old] = draft.emit(
+                at, kernels.keep, self._raw[x], self._touched[update], *olds
+            )
+        return self._kept[x, old]
+
+    def _rows_of(self, draft: Draft, at: JaxprEqn, gradient: Var, axes: int) -> Atom:
+        shadow, inputs = shadow_of(self._flow.jaxpr, self._flow.reaches, gradient)
+        find = partial(kernels.touched_rows, shadow=shadow, axes=axes)
+        operands = (self._raw.get(x, x) if isinstance(x, Var) else x for x in (gradient, *inputs))
+        return draft.emit(at, find, *operands)
+
+    def _complete(self, draft: Draft, eqn: JaxprEqn) -> Atom | None:
+        """`optimizers.lazy` was given this gradient as an array."""
+        flow, gradient = self._flow, eqn.invars[0]
+        if not isinstance(gradient, Var):
+            return None
+        entries = flow.entries(flow.cone([gradient]), shape_of(gradient))
+        if not (entries and all(map(flow.row_axes, entries))):
+            return None
+        if not flow.row_axes(gradient):
+            raise ValueError(
+                f"The gradient{eqn.params['name']} is dense by the time it reaches lazy, so every "
+                "row would move. If weight decay or momentum comes before it, put the whole chain "
+                "inside lazy(...). In place of MultiSteps, stack the micro-batches' IndexedSlices "
+                "with lax.map, and call their .sum(0) or .mean(0)."
+            )
+        if eqn.params["refusal"] and not flow.reaches[gradient].is_zero:
+            raise ValueError(eqn.params["refusal"])
+        return self._rows_of(draft, eqn, gradient, flow.row_axes(gradient))
+
+    def _with_masked_bodies(self, eqn: JaxprEqn) -> JaxprEqn:
+        """Each turn of a loop is a step, unless the loop is part of a loss."""
+        inner = [*equations_in(eqn)][1:] if eqn.primitive in ENCLOSING else []
+        is_step = self._lazy and any(map(is_in_loss, inner))
+        is_step = is_step and eqn.primitive not in CUSTOM_CALLS and not is_in_loss(eqn)
+        if not (is_step or any(map(lacks_rows, inner))):
+            return eqn
+        return with_bodies(eqn, lambda x: _masked(x, layout_of_body(eqn, x) if is_step else None))
+
+
+def _optimizers_equations(flow: Flow, update: Update) -> set[int]:
+    """All that its values need, such as LAMB's norms. These see every row as it was computed."""
+    start, found, pending = min(map(flow.birth, update.gradients)), set(), [*update.values]
+    while pending:
+        eqn = flow.makers.get(var := pending.pop())
+        is_its = var in update.values or (flow.position(var) >= start and var not in update.own)
+        if eqn and is_its and id(eqn) not in found and eqn.primitive not in READS:
+            found.add(id(eqn))
+            pending += [x for x in eqn.invars if isinstance(x, Var)]
+    return found
