@@ -41,7 +41,8 @@ def one_hot_product(eqn: JaxprEqn, side: int, axis: int, ids: Array, dense: Arra
 def bcoo_product(eqn: JaxprEqn, data: Array, indices: Array, dense: Array) -> Array:
     shape, batch_axes = eqn.params["lhs_spinfo"].shape, indices.ndim - 2
     stored = *shape[:batch_axes], indices.shape[-2]
-    indices += (indices < 0) * jnp.array(shape[batch_axes:], indices.dtype)
+    indices = indices.astype(jnp.int32)
+    indices += (indices < 0) * jnp.array(shape[batch_axes:], jnp.int32)
     columns = (jnp.broadcast_to(x, stored) for x in jnp.moveaxis(indices, -1, 0))
     return _product(eqn, 0, [*range(batch_axes), *columns], jnp.broadcast_to(data, stored), dense)
 

@@ -16,7 +16,17 @@ from jax.core import Atom
 from jax.extend.core import JaxprEqn, Literal
 
 from .. import kernels
-from .._jaxprs import AnyJaxpr, avals_of, bodies_of, in_aval, opened, out_aval, walk
+from .._jaxprs import (
+    BACKWARD,
+    AnyJaxpr,
+    avals_of,
+    bodies_of,
+    has_label,
+    in_aval,
+    opened,
+    out_aval,
+    walk,
+)
 from .._primitives import PSUMS, RELABELS, pvary_p
 from ._forms import Background, Fills
 from .rules._backgrounds import ELEMENTWISE, after_elementwise
@@ -36,6 +46,8 @@ class Reach(NamedTuple):
     axes: frozenset[int] = frozenset()
     fixed: tuple[range, ...] | None = ()  # those places, unless ids choose them
     constant: Fills | None = None
+    counts: int | None = None  # the axis along which it is 0, 1, 2 and so on
+    is_hot: bool = False  # it is made of one-hots, so a product with it is a lookup
 
     @property
     def is_zero(self) -> bool:
@@ -49,7 +61,7 @@ class Reach(NamedTuple):
 
     def row_axes(self, shape: tuple[int, ...]) -> int:
         """How many leading axes name a row: two for a stack, and none if it reads every row."""
-        if 1 in self.axes and (len(shape) > 2 or shape[0] < shape[1]):
+        if 1 in self.axes and (len(shape) > 2 or (0 in self.axes and shape[0] < shape[1])):
             return 2
         return int(bool(shape) and (0 in self.axes or self.is_zero))
 
@@ -104,6 +116,19 @@ class Reaches:
                 return carries + [x.moved(a + 1 for a in x.axes) for x in results[len(carries) :]]
 
 
+def zero_factors(eqn: JaxprEqn, operands: Sequence[Reach]) -> list[int]:
+    """The operands that give an elementwise result its places.
+
+    A one-hot that scales a gradient is a mask or a label, and no lookup.
+    """
+    found = [i for i, x in enumerate(operands) if x.partial]
+    if eqn.primitive not in (lax.mul_p, lax.div_p):
+        return found
+    return [i for i in found if not operands[i].is_hot] or (
+        [] if has_label((eqn,), BACKWARD) else found
+    )
+
+
 def _lift(atom: Atom, value: Any) -> Reach:
     (aval,) = avals_of([atom])
     if not (isinstance(atom, Literal) and isinstance(aval.dtype, np.dtype)) or aval.shape:
@@ -126,10 +151,20 @@ def _joined(reaches: Sequence[Reach]) -> Reach:
 
 def _after(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
     op, params = eqn.primitive, eqn.params
+    if op.name in ("empty", "empty2"):  # what a branch saves for the other's backward pass
+        return ZERO
+    if op is lax.iota_p:
+        return Reach(counts=params["dimension"])
+    if op is lax.eq_p:
+        for x, other in zip(operands, avals_of(eqn.invars[::-1]), strict=True):
+            if x.counts is not None and other.shape[x.counts : x.counts + 1] == (1,):
+                return Reach(True, frozenset([x.counts]), None, is_hot=True)
     if op in ELEMENTWISE:
         return _after_arithmetic(eqn, operands)
     if op in (lax.broadcast_in_dim_p, pvary_p):
         places = params.get("broadcast_dimensions", range(in_aval(eqn).ndim))
+        if (axis := operands[0].counts) is not None:
+            return Reach(counts=places[axis])
         return operands[0].moved(places[a] for a in operands[0].axes)
     if op in _MAKE_ROWS or (op is kernels.touched_p and params["shadow"]):
         return LOOKUPS
@@ -139,34 +174,51 @@ def _after(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
         return _after_product(eqn, operands)
     if op is lax.pad_p and operands[1].is_zero:
         return _after_padding(eqn, operands[0])
-    if (
-        not (x := _joined(operands if op in _KEEP_AXES else operands[:1])).partial
-        or op in _KEEP_AXES
-    ):
-        return x
+    if op in _KEEP_AXES:
+        return _joined(operands)
+    x = _joined(operands[:1])
+    return _after_moving(eqn, x) if operands and x.partial else Reach()
+
+
+def _after_moving(eqn: JaxprEqn, x: Reach) -> Reach:
+    op, params = eqn.primitive, eqn.params
     if op in WRITES:
         access = indexing_of(eqn)
         return _joined([x, LOOKUPS.moved(_narrowed(eqn, access.window)) if access else LOOKUPS])
     if op is lax.transpose_p:
         return x.moved(map(params["permutation"].index, x.axes))
-    if op is lax.reduce_sum_p:
+    if op is lax.cumsum_p and params["axis"] not in x.axes:
+        return x
+    if op is lax.reduce_sum_p and _sums_gradients(eqn, x):
         return x.moved(a - sum(b < a for b in params["axes"]) for a in x.axes - {*params["axes"]})
     if op is lax.squeeze_p or (op is lax.reshape_p and params["dimensions"] is None):
         old, new = _spans(in_aval(eqn).shape), list(enumerate(_spans(out_aval(eqn).shape)))
-        return x.moved(
-            b for a in x.axes for b, (i, j) in new if max(i, old[a][0]) < min(j, old[a][1])
-        )
+        held = [old[a] for a in x.axes]
+        return x.moved(b for low, high in held for b, (i, j) in new if max(i, low) < min(j, high))
     return Reach()
+
+
+def _sums_gradients(eqn: JaxprEqn, x: Reach) -> bool:
+    """Or it is the gradient of a bias, and to pick from what that was added to is no lookup."""
+    axes = tuple(eqn.params["axes"])
+    is_of_copies = axes == (0,) and 1 in x.axes and in_aval(eqn).ndim > 2  # which `vmap` made
+    is_within_rows = max(x.axes, default=-1) < min(axes, default=0)
+    return is_of_copies or is_within_rows or not has_label((eqn,), BACKWARD)
 
 
 def _narrowed(eqn: JaxprEqn, window: Sequence[int]) -> list[int]:
     """The axes on which a write picks rows. A range of columns is none."""
     shape, access = out_aval(eqn).shape, indexing_of(eqn)
+    axes = [a for a, size in enumerate(shape) if window[a] != size]
+    if access and 0 in access.batched and shape[0] >= shape[1]:
+        axes = [a for a in axes if a]  # each row picks from itself, as `take_along_axis` does
+    picks_first = 0 in axes and not (access and 0 in access.batched)
     return [
-        axis
-        for axis, size in enumerate(shape)
-        if window[axis] != size and not (access and axis in access.batched)
-        if axis == 0 or (access and window[axis] == 1) or (shape[axis + 1 :] and size > shape[0])
+        a
+        for a in axes
+        if a == 0
+        or (access and window[a] == 1)
+        or (not picks_first and shape[a + 1 :] and shape[a] > shape[0])
     ]
 
 
@@ -191,7 +243,7 @@ def _after_arithmetic(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
         for x, aval in zip(operands, avals_of(eqn.invars), strict=True)
     ]
     if (result := after_elementwise(eqn, known)).is_zero:
-        return _joined([x for x in operands if x.partial])
+        return _joined([operands[i] for i in zero_factors(eqn, operands)] or [Reach()])
     return Reach() if any(x.axes for x in operands) else Reach(constant=result.fills)
 
 
@@ -203,7 +255,7 @@ def _after_product(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
         for i in (0, 1)
     ]
     for i, x in enumerate(operands):
-        if x.axes and (max(x.axes) < min(summed[i], default=0) or not free[1 - i]):
+        if x.axes and (x.is_hot or max(x.axes) < min(summed[i], default=0) or not free[1 - i]):
             places = [*batched[i], *[-1] * (i * len(free[0])), *free[i]]
-            return x.moved(places.index(a) for a in x.axes if a in places)
+            return x.moved(places.index(a) for a in x.axes if a in places)._replace(is_hot=False)
     return Reach()

@@ -18,7 +18,7 @@ from .._arrays import is_inexact
 from .._drafts import ENCLOSING, Draft, edited, with_bodies
 from .._jaxprs import AnyJaxpr, avals_of, in_aval, opened, out_aval
 from .._primitives import RELABELS
-from ._reach import WRITES, Reaches
+from ._reach import WRITES, Reaches, zero_factors
 from .rules._backgrounds import ELEMENTWISE
 from .rules._indexing import indexing_of, partial_access, row_access, values_written
 
@@ -109,10 +109,11 @@ def _cast_shadow(
             f"lazy cannot find this gradient's rows without running its loop's {op} twice. Move "
             "that out of the loop, or look the table up as table[ids]."
         )
-    if not any(reaches[x].axes for x in eqn.outvars) or op is kernels.touched_p:
+    is_one_hot = op is lax.eq_p and not any(x.partial for x in given)
+    if is_one_hot or op is kernels.touched_p or not any(reaches[x].axes for x in eqn.outvars):
         return draft.add(eqn, operands)
     if op in ELEMENTWISE:
-        parts = (x for x, reach in zip(operands, given, strict=True) if reach.partial)
+        parts = (operands[i] for i in zero_factors(eqn, given))
         return [cover(draft.add(eqn, operands)[0], *parts)]
     if op is kernels.keep_p:
         return draft.add(eqn, [cover(operands[0]), *operands[1:]])

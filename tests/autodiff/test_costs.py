@@ -70,6 +70,12 @@ GRADIENTS = {name: lambda t, i, read=read: gradient(t, i, read) for name, read i
 }
 
 
+def test_a_sparse_matrix_with_narrow_indices():
+    matrix = sparse.BCOO((jnp.ones(2), jnp.array([[0, 255], [1, 3]], jnp.uint8)), shape=(2, 256))
+    table = normal(0, 256, 2)
+    assert_close(tfl.row_sparse(lambda table: matrix @ table)(table), table[jnp.array([255, 3])])
+
+
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_lookups_by_other_names_cost_their_rows(name):
     step, table = step_of(ADAGRAD, GRADIENTS[name]), normal(0, 200, WIDTH)

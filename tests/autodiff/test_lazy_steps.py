@@ -200,6 +200,19 @@ AROUND = {
         *lax.cond(x[0, 0] > 0, lambda: go(w, m), lambda: (w, x)),
         x,
     ),
+    "dead rows": lambda go, w, m, x: (
+        *(
+            jnp.where(jnp.linalg.norm(new[0], axis=1, keepdims=True) < 1.5, 0, y)
+            for new in [go(w, m)]
+            for y in new
+        ),
+        x,
+    ),
+    "reset by the state": lambda go, w, m, x: (
+        jnp.where((new := go(w, m))[1] < 0, 0, new[0]),
+        new[1],
+        x,
+    ),
     "state cleared": lambda go, w, m, x: (*go(w, jnp.where(x[0, 0] > 0, 0, m)), x),
     "noise": lambda go, w, m, x: ((new := go(w, m))[0] + noise_like(w), new[1], x),
 }
@@ -266,6 +279,41 @@ def test_a_table_that_is_not_read_stays_still_while_its_average_follows(tx):
     assert_close(average["b"], (SQUARE + 1 + MOMENT) / 2)
 
 
+@pytest.mark.parametrize("name", ["madgrad", "cocob", "adopt", "schedule_free_adamw"])
+def test_optimizers_from_contrib_whatever_else_is_differentiated(name):
+    tx = getattr(optax.contrib, name)(0.1)
+    step, state = optax_step(tx), (TABLE, warm(tx))
+
+    def logging(table, state, ids):
+        slopes = [gradient(x, ids).sum() for x in jax.tree.leaves(state) if x.ndim]
+        return step(table, state, ids), slopes
+
+    assert_lazy(lazy(logging, strict=True)(*state, IDS)[0], jax.jit(step)(*state, IDS), state, IDS)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda q, a: jnp.take_along_axis(q, a[:, None], 1), lambda q, a: q * jax.nn.one_hot(a, 8)],
+)
+def test_a_layer_whose_outputs_are_picked_from_is_no_table(pick):
+    def q_loss(params, actions):
+        return jnp.square(pick(TABLE[:4] @ params["w"].T + params["b"], actions)).sum()
+
+    tx, params = optax.adam(0.1), {"w": normal(0, 8, 3), "b": normal(1, 8)}
+    step, arguments = optax_step(tx, q_loss), (params, warm(tx, params), IDS)
+    assert_close(lazy(step)(*arguments), jax.jit(step)(*arguments))
+
+
+def test_a_step_that_is_taken_back_before_the_update():
+    def sam(w, m, ids):
+        ascent = 0.05 * gradient(w, ids)
+        w += ascent
+        m = 0.9 * m + gradient(w, ids)
+        return w - ascent - 0.1 * m, m
+
+    assert_close(lazy(sam)(TABLE, MOMENT, IDS), kept(sam, (TABLE, MOMENT), IDS))
+
+
 def with_earlier_gradients(w, m, earlier, ids):
     m = 0.9 * m + (earlier + gradient(w, ids))
     return w - m, m
@@ -301,6 +349,7 @@ def test_a_gradient_from_tfl_grad():
     [
         (with_earlier_gradients, "are added into m"),
         (with_gradients_taken_first, "all taken first"),
+        (lambda w, last, _, i: (w - gradient(w, i) + 0.9 * (w - last), w), "the last value of w"),
         (with_decay_between_steps, "may be part of either"),
         (lambda w, m, _, ids: momentum((0.9 * w).at[1].set(0), m, ids), "decayed and then written"),
     ],

@@ -45,6 +45,8 @@ LOOKUPS = {
     "one window": (lambda t, i: window(t, i[0]), lambda i: i[0] + jnp.arange(3)),
     "windows": (jax.vmap(window, (None, 0)), lambda i: (i[:, None] + jnp.arange(3)).ravel()),
     # The pass cannot hold the gradients of these by rows.
+    "one-hot in a loop": (lambda t, i: lax.map(lambda i: jax.nn.one_hot(i, HEIGHT) @ t, i), None),
+    "sum of one-hots": (lambda t, i: jax.nn.one_hot(i, HEIGHT).sum(0) @ t, None),
     "columns first": (lambda t, i: t[:, :2][i], None),
     "transposed": (lambda t, i: t.T[:, i], None),
     "flat": (lambda t, i: t.ravel()[WIDTH * i], None),
@@ -88,6 +90,7 @@ OPTIMIZERS = {
     "lamb": optax.lamb(0.1),
     "clipped update": optax.chain(optax.adam(0.1), optax.clip_by_global_norm(0.1)),
     "noise": optax.noisy_sgd(0.1, key=0),
+    "madgrad": optax.contrib.madgrad(0.1),
     "ftrl": tfl.optimizers.ftrl(0.1, l1=0.01),
     "if finite": optax.apply_if_finite(optax.adamw(0.1), 3),
 }

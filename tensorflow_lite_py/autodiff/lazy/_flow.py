@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -80,7 +80,7 @@ class Flow:
                     self._sources[var] = _sources(eqn, var)
                     given = self._sources[var] if eqn.primitive in READS else arrays
                     self._births[var] = max(map(self.birth, given), default=-1)
-        masks = {x for x in self._sources if is_bool(x)}
+        self.masks = masks = {x for x in self._sources if is_bool(x)}
         self.differentiated = {
             *self.cone((x for x in self.in_loss - masks if self.birth(x) < 0), masks)
         }
@@ -109,6 +109,21 @@ class Flow:
             found |= sources
             pending += [x for x in sources if x not in stops]
         return sorted(found, key=self.position)
+
+    def needs(self, ends: Iterable[Var], passes: Callable[[Var], bool] = bool) -> set[Var]:
+        """These values and all that they are computed from, scalars too, as far as `passes`."""
+        found, pending = set(), list(ends)
+        while pending:
+            if (var := pending.pop()) not in found and passes(var):
+                found.add(var)
+                operands = self.makers[var].invars if var in self.makers else []
+                pending += [x for x in operands if isinstance(x, Var)]
+        return found
+
+    def callers(self, var: Var) -> list[Any]:
+        """The frames in which it was made."""
+        traceback = self.makers[var].source_info.traceback
+        return traceback.frames if traceback else []
 
     def row_axes(self, var: Var) -> int:
         """0 unless it is a gradient, or follows from one, and is zero in the rows not read."""
@@ -167,6 +182,8 @@ class Flow:
         bare, is_scaled = self.bare(self.cone([new]), old), False
         for var, before in pairwise(self.trunk(new, old)[::-1]):
             sources = self.sources(var)
+            if self.op(var) is lax.mul_p and before in bare and self.op(sources[-1]) is lax.exp_p:
+                return None if is_scaled else (sources[-1], var)  # a multiplicative update
             if self.op(var) in SUMS and before in sources and self.birth(var) > self.birth(before):
                 # `0.99 * w - step` is a new table. `step + 0.1 * w`, scaled or not, is an update.
                 update, is_first = sources[sources[0] is before], sources[0] is before
@@ -189,8 +206,7 @@ class Flow:
 
     def _is_unread(self, var: Var) -> bool:
         """JAX gives an input that the loss ignores a gradient of zeros, with no label."""
-        traceback = self.makers[var].source_info.traceback
-        frames: list[Any] = traceback.frames if traceback and self.reaches[var].is_zero else []
+        frames = self.callers(var) if self.reaches[var].is_zero else []
         return any(frame.function_name == "instantiate_zeros" for frame in frames)
 
 

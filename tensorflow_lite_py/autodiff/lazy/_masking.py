@@ -140,11 +140,10 @@ class _Masker:
 
 def _optimizers_equations(flow: Flow, update: Update) -> set[int]:
     """All that its values need, such as LAMB's norms. These see every row as it was computed."""
-    start, found, pending = min(map(flow.birth, update.gradients)), set(), [*update.values]
-    while pending:
-        eqn = flow.makers.get(var := pending.pop())
-        is_its = var in update.values or (flow.position(var) >= start and var not in update.own)
-        if eqn and is_its and id(eqn) not in found and eqn.primitive not in READS:
-            found.add(id(eqn))
-            pending += [x for x in eqn.invars if isinstance(x, Var)]
-    return found
+    start = min(map(flow.birth, update.gradients))
+
+    def is_its(x: Var) -> bool:
+        is_later = flow.position(x) >= start and x not in update.own and flow.op(x) not in READS
+        return is_later or (x in update.values and x in flow.makers)
+
+    return {id(flow.makers[x]) for x in flow.needs(update.values, is_its)}

@@ -8,6 +8,9 @@ brings in those of another array is the step's own, and runs as it is written.
 from __future__ import annotations
 
 import bisect
+import math
+import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
@@ -22,7 +25,8 @@ from .._reach import WRITES
 from ._flow import BY_ROW, SCALINGS, SUMS, Flow, arrays_in, is_bool, shape_of
 from ._pairing import Slot
 
-_PASS_FLAGS = lax.convert_element_type_p, lax.broadcast_in_dim_p, lax.mul_p, lax.select_n_p
+_PASS_FLAGS = lax.convert_element_type_p, lax.broadcast_in_dim_p, lax.mul_p
+_OPTAX = f"{os.sep}optax{os.sep}"
 
 
 @dataclass(eq=False)
@@ -41,6 +45,7 @@ class _Link(NamedTuple):
     end: Var
     made: list[Var]  # all that it needs off the trunks
     learns: bool  # a gradient enters here
+    is_masked: bool  # another array, such as the state, chooses among its rows
 
 
 class Training:
@@ -63,99 +68,91 @@ class Training:
         """Those whose gradients do not read every row."""
         flow, links = self._flow, self._links(self._table)
         if not self._entries:
-            self._refuse(
-                "no gradient has its shape", "Wrap the step inside the loop that applies them"
-            )
-        learning = [x for x in links if x.learns]
+            self._refuse("no gradient has its shape", "Wrap the step inside the loop over them")
+        # A gradient starts a new turn if the table has been updated since the last one.
+        applied = [flow.position(x.end) for x in links if x.learns]
         for birth in sorted(map(flow.birth, self._entries)):
-            if not self._starts or any(
-                self._starts[-1] < flow.position(x.end) < birth for x in learning
-            ):
+            if not self._starts or any(self._starts[-1] < x < birth for x in applied):
                 self._starts.append(birth)
         updates = [Update([]) for _ in self._starts]
         for gradient in self._entries:
             updates[self._turn(flow.birth(gradient))].gradients.append(gradient)
-        for first, second in pairwise(learning):
-            is_one_turn = self._turn(flow.position(first.end)) == self._turn(
-                flow.position(second.end)
-            )
-            added = (
-                x for link in (first, second) for x in flow.sources(link.end) if x is not link.start
-            )
-            are_rows = all(map(flow.row_axes, added))
-            if is_one_turn and flow.birth(first.end) < flow.birth(second.end) and not are_rows:
-                self._refuse(
-                    "it gets one update after another, from gradients that were all taken first",
-                    "Sum the gradients, or take each just before its update",
-                )
-        may_skip = any(
-            self._is_chosen(x) or self._is_cleared(x) for link in links for x in link.made
-        )
+        if not (lazy := [x for x in updates if all(map(flow.row_axes, x.gradients))]):
+            return []
+        self._check_one_optimizer([x for x in links if x.learns])
+        made = [x for link in links for x in link.made]
+        may_skip = any(map(self._is_chosen, made)) or any(map(self._is_cleared, made))
         for slot in self._state:
-            self._claim(slot, own := self._links(slot), updates)
-            if any(all(map(flow.row_axes, x.gradients)) for x in updates):
-                self._check_state(slot, own, may_skip)
+            self._check_state(slot, own := self._links(slot), may_skip)
+            self._claim(slot, own, updates)
         self._claim(self._table, links, updates)
-        return [x for x in updates if all(map(flow.row_axes, x.gradients))]
+        return lazy
 
     def _turn(self, position: int) -> int:
         return max(bisect.bisect_right(self._starts, position) - 1, 0)
 
     def _sort(self, var: Var) -> None:
         flow, sources, op = self._flow, {*self._flow.sources(var)}, self._flow.op(var)
+        foreign, is_copy = sources & self._foreign, op is lax.copy_p and not sources
         if var in self._mine or sources & self._mine:
             self._mine.add(var)
-            added = (
-                x for x in sources if op in (*SUMS, lax.select_n_p, lax.cond_p) and not is_bool(x)
-            )
-            is_written = op in (*WRITES, lax.concatenate_p) and var not in flow.gradients
+            adds = op in (*SUMS, lax.select_n_p, lax.cond_p) and foreign - flow.masks
+            writes = op in (*WRITES, lax.concatenate_p) and var not in flow.gradients
             if (
-                is_written
+                writes
                 or sources & self._mixed - self._trunks
-                or self._foreign.intersection(added)
+                or (adds and not self._is_optaxs(var))
             ):
                 self._mixed.add(var)
-        elif op is primitives.random_bits_p or (
-            sources & self._noise and not sources & self._foreign
-        ):
+        elif op is primitives.random_bits_p or (sources & self._noise and not foreign):
             self._noise.add(var)
         elif op is lax.iota_p:
             self._foreign |= set() if flow.makers[var].params["dimension"] else {var}
-        elif op not in BY_ROW or sources & self._foreign or (op is lax.copy_p and not sources):
+        elif op not in BY_ROW or foreign or is_copy:
             self._foreign.add(var)
+
+    def _is_optaxs(self, var: Var) -> bool:
+        """Some transforms add state that they never change, as MADGRAD does the first weights."""
+        names = [x.function_name for x in self._flow.callers(var) if _OPTAX in x.file_name]
+        return any("<locals>.update" in x for x in names) and not any(
+            "lookahead" in x for x in names
+        )
 
     def _links(self, slot: Slot) -> list[_Link]:
         flow, links = self._flow, []
+        others = (self._trunks | flow.gradients) - {*slot.trunk}
         for start, end in pairwise(slot.trunk):
             cone = flow.cone([end], self._trunks)
-            given = (x for x in cone if x in self._trunks | flow.gradients and x not in slot.trunk)
-            learns = 0 <= flow.birth(end) in map(flow.birth, given) or flow.birth(end) > flow.birth(
-                start
-            )
-            links.append(
-                _Link(start, end, [x for x in cone if x is end or x not in self._trunks], learns)
-            )
+            added = others.intersection(flow.cone([end], self._trunks | flow.masks))
+            birth = flow.birth(end)
+            learns = birth > flow.birth(start) or any(flow.birth(x) == birth >= 0 for x in added)
+            made = [x for x in cone if x is end or x not in self._trunks]
+            links.append(_Link(start, end, made, learns, bool(others.intersection(cone) - added)))
         return links
 
     def _claim(self, slot: Slot, links: list[_Link], updates: list[Update]) -> None:
         """A run of the optimizer's links keeps, in the other rows, what the run began with."""
         flow, run, old = self._flow, None, slot.trunk[0]
         for link, after in zip_longest(links, links[1:]):
-            position = flow.position(link.end)
-            update, start = updates[self._turn(position)], self._starts[self._turn(position)]
-            if link.learns and any(flow.birth(x) < start for x in link.made if x in self._entries):
+            turn = self._turn(position := flow.position(link.end))
+            update, start = updates[turn], self._starts[turn]
+            is_stale = any(flow.birth(x) < start for x in link.made if x in self._entries)
+            if is_stale and link.learns and not self._adds_rows(link):
                 self._refuse("its steps cannot be told apart", "Take them in a lax.scan")
             if link.end not in self._mixed if link.learns else self._is_alike(link, after):
-                if (
-                    position < self._starts[0] < self._starts[-1]
-                    and flow.op(link.end) is not lax.convert_element_type_p
-                ):
+                is_cast = flow.op(link.end) is lax.convert_element_type_p
+                if position < self._starts[0] < self._starts[-1] and not is_cast:
                     self._refuse(
                         "what comes between the steps of a Python loop may be part of either",
                         "Decay it after its gradient is taken, or use lax.scan",
                     )
                 old, run, made = old if run is update else link.start, update, link.made
-                update.results |= {slot.output: old} if after is None else {}
+                if (
+                    is_stale
+                ):  # as when SAM takes back its step: those are an earlier gradient's rows
+                    update.own.update(made)
+                    run, made = None, []
+                update.results |= {slot.output: old} if run and after is None else {}
             else:
                 if run is update and position < max(map(flow.position, update.gradients)):
                     self._refuse(
@@ -164,54 +161,80 @@ class Training:
                     )
                 # The update may be a part of what is added, as in `table + (update + rows)`.
                 parts = [x for x in link.made if x not in self._mixed and flow.birth(x) >= start]
-                made = [
-                    x
-                    for x in flow.cone(parts if link.learns else [], self._trunks)
-                    if x in link.made
-                ]
-                old, run = link.start, None
+                needed = flow.cone(parts if link.learns else [], self._trunks)
+                old, run, made = link.start, None, [x for x in needed if x in link.made]
                 update.own |= {*link.made} - {*made}
             update.values |= {*made}
             for x in (x for x in made if x is link.end or flow.birth(x) >= start):
                 is_version = x is link.end or (x in self._bare and shape_of(x) == shape_of(old))
                 update.olds[x] = old if is_version else update.olds.get(x)
 
+    def _adds_rows(self, link: _Link) -> bool:
+        """Whether it only adds what is zero in the rows not read."""
+        added = (x for x in self._flow.sources(link.end) if x is not link.start)
+        return self._flow.op(link.end) in SUMS and all(map(self._flow.row_axes, added))
+
+    def _check_one_optimizer(self, links: list[_Link]) -> None:
+        """Each turn has one mask, so its updates and its state must share their gradients."""
+        flow = self._flow
+        ends = [x.end for x in links if not self._adds_rows(x)] + [x.trunk[-1] for x in self._state]
+        births: dict[int, list[set[int]]] = defaultdict(list)
+        for end in ends:
+            turn, cone = self._turn(flow.birth(end)), flow.cone([end])
+            own = {flow.birth(x) for x in self._entries if x in cone}
+            births[turn].append({x for x in own if self._turn(x) == turn})
+        if any(a and b and a != b for sets in births.values() for a, b in pairwise(sets)):
+            self._refuse(
+                "it gets several updates, from gradients that were all taken first",
+                "Sum the gradients, or take each just before its update",
+            )
+
     def _is_alike(self, link: _Link, after: _Link | None) -> bool:
         """Whether it treats every row alike."""
         flow, others = self._flow, self._foreign | self._noise
-        is_shaped_alike = shape_of(link.start) == shape_of(link.end)
-        if not is_shaped_alike or others.intersection(link.made) or self._is_chosen(link.end):
+        if shape_of(link.start) != shape_of(link.end) or others.intersection(link.made):
             return False
-        equations = (
-            eqn for x in self._mine.intersection(link.made) for eqn in equations_in(flow.makers[x])
-        )
+        if link.is_masked or self._is_chosen(link.end) or self._resets_rows(link):
+            return False
         # In `0.9 * table + 0.1 * other`, the first product is no decay.
-        is_added = after and not after.learns and flow.op(after.end) in SUMS
-        added = (
-            [x for x in flow.sources(after.end) if x is not link.end] if after and is_added else []
-        )
-        is_blend = flow.op(link.end) in SCALINGS and any(
-            (x in others or x in self._mixed) and not flow.reaches[x].partial for x in added
-        )
-        is_by_row = all(eqn.primitive in BY_ROW for eqn in equations)
-        return is_by_row and not is_blend and not any(map(self._is_cleared, link.made))
+        if (
+            after
+            and not after.learns
+            and flow.op(after.end) in SUMS
+            and flow.op(link.end) in SCALINGS
+        ):
+            added = (others | self._mixed).intersection(flow.sources(after.end)) - {link.end}
+            if not all(flow.reaches[x].partial for x in added):
+                return False
+        makers = (flow.makers[x] for x in self._mine.intersection(link.made))
+        is_by_row = all(x.primitive in BY_ROW for eqn in makers for x in equations_in(eqn))
+        return is_by_row and not any(map(self._is_cleared, link.made))
+
+    def _resets_rows(self, link: _Link) -> bool:
+        """Whether it replaces whole rows by a constant, where they meet a test of their own."""
+        flow = self._flow
+        others = [x for x in flow.sources(link.end) if x is not link.start and x in self._mine]
+        if flow.op(link.end) not in (lax.select_n_p, lax.mul_p) or len(others) != 1:
+            return False
+        (mask,) = others
+        while flow.op(mask) in (lax.broadcast_in_dim_p, lax.convert_element_type_p):
+            (mask,) = flow.sources(mask)
+        return is_bool(mask) and math.prod(shape_of(mask)) < math.prod(shape_of(link.end))
 
     def _check_state(self, slot: Slot, links: list[_Link], may_skip: bool) -> None:
         """A sum of gradients is cleared once the update has read it, or when a flag applies it."""
         flow = self._flow
-        for start, end, _, learns in links:
+        for start, end, _, learns, _ in links:
             if learns and end in self._mixed:
                 self._refuse(
                     f"rows that are not its gradient's are added into {slot.name}",
                     "Put that term in the loss, or add it to the table after the update",
                 )
-            factors = (
-                [x for x in flow.makers[end].invars if not shape_of(x)]
-                if flow.op(end) is lax.mul_p
-                else []
-            )
             is_late = flow.birth(start) >= 0 and start in self._read and end not in self._read
-            is_emptied = is_late and any(not flow.reaches[x].constant for x in factors)
+            is_emptied = is_late and flow.op(end) is lax.mul_p
+            is_emptied &= any(
+                not (shape_of(x) or flow.reaches[x].constant) for x in flow.makers[end].invars
+            )
             if not learns and (is_emptied or (may_skip and self._is_cleared(end))):
                 raise ValueError(
                     f"This step holds gradients back for a later one, in {slot.name}, as "
@@ -222,17 +245,15 @@ class Training:
 
     def _is_chosen(self, var: Var) -> bool:
         """Whether one flag chooses between whole arrays."""
-        return self._flow.op(var) is lax.select_n_p and self._is_flag(
-            self._flow.makers[var].invars[0]
-        )
+        flow = self._flow
+        return flow.op(var) is lax.select_n_p and self._is_flag(flow.makers[var].invars[0])
 
     def _is_cleared(self, var: Var) -> bool:
         """Whether one flag may replace every row by a constant."""
+        operands = self._flow.makers[var].invars if var in self._flow.makers else []
         if self._flow.op(var) is lax.mul_p:
-            return any(map(self._is_flag, self._flow.makers[var].invars))
-        return self._is_chosen(var) and not self._mine.issuperset(
-            arrays_in(self._flow.makers[var].invars[1:])
-        )
+            return any(map(self._is_flag, operands))
+        return self._is_chosen(var) and not self._mine.issuperset(arrays_in(operands[1:]))
 
     def _is_flag(self, atom: Atom) -> bool:
         """Whether it is one number that may be 0: a boolean, or is made of one."""
@@ -240,10 +261,12 @@ class Training:
         if not isinstance(atom, Var) or atom in self._mine or atom in self._foreign:
             return flow.reaches[atom].is_zero and not shape_of(atom)
         op, operands = flow.op(atom), flow.makers[atom].invars if atom in flow.makers else []
-        if op is lax.sub_p and flow.reaches[operands[0]].constant == (1,):
+        are_ones = [flow.reaches[x].constant == (1,) for x in operands]
+        if op is lax.sub_p and are_ones[0]:
             return self._is_flag(operands[1])
-        operands = operands[op is lax.select_n_p :] if op in _PASS_FLAGS else []
-        return is_bool(atom) or any(map(self._is_flag, operands))
+        if op is lax.select_n_p:
+            return any(are_ones[1:]) and any(flow.reaches[x].is_zero for x in operands[1:])
+        return is_bool(atom) or (op in _PASS_FLAGS and any(map(self._is_flag, operands)))
 
     def _refuse(self, cause: str, remedy: str) -> NoReturn:
         raise ValueError(

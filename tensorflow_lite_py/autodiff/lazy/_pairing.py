@@ -22,6 +22,12 @@ class Slot(NamedTuple):
     trunk: list[Var]  # from the argument to the result
 
 
+class _Table(NamedTuple):
+    output: int
+    old: Var
+    is_sound: bool  # nothing casts doubt on the pair
+
+
 class Pairing:
     def __init__(self, flow: Flow, layout: Layout) -> None:
         self._flow, self._layout, inputs = flow, layout, flow.jaxpr.invars
@@ -41,14 +47,11 @@ class Pairing:
         """Each table that lookups give a gradient, with its state."""
         flow = self._flow
         for output, old, is_sound in sorted(self._tables(), key=self._rank, reverse=True):
+            if output not in self._left or old in self._claimed or self._follows(output):
+                continue
             gradients = flow.gradients.intersection(self._cones[output])
-            is_unread = all(flow.reaches[x].is_zero for x in gradients - self._claimed)
-            is_table = old in flow.looked_up or (is_unread and self._claimed.isdisjoint(gradients))
-            if (
-                is_table
-                and output in self._left
-                and not (old in self._claimed or self._follows(output))
-            ):
+            is_unread = all(flow.reaches[x].is_zero and x not in self._claimed for x in gradients)
+            if old in flow.looked_up or is_unread:
                 if not is_sound:
                     self._refuse(output)
                 self._claimed |= {old, *gradients}
@@ -56,15 +59,13 @@ class Pairing:
         # An update that is returned, and not applied, would leave its state dense in silence.
         arguments = self._sure.values() if self._layout.is_loop else self._names
         untrained = flow.differentiated.intersection(arguments) - self._claimed
-        for output, new in self._left.items():
-            is_loose = not flow.reaches[new].partial and self._claimed.isdisjoint(
-                self._cones[output]
-            )
-            if is_loose and self._fitting(untrained, output):
-                self._refuse(output)
+        for i, new in self._left.items():
+            is_used = flow.reaches[new].partial or self._claimed.intersection(self._cones[i])
+            if self._fitting(untrained, i) and not is_used:
+                self._refuse(i)
 
-    def _tables(self) -> Iterator[tuple[int, Var, bool]]:
-        """Each argument that may be a table, its new value, and whether that pair is sound."""
+    def _tables(self) -> Iterator[_Table]:
+        """Each argument that may be one."""
         flow, versions = self._flow, defaultdict[Var, list[int]](list)
         for i, new in self._left.items():
             for old in self._fitting(self._cones[i], i):
@@ -74,39 +75,42 @@ class Pairing:
             is_copy = old not in self._cones[i] and any(i in x for x in versions.values())
             is_set = self._layout.is_from_keras or (is_copy and not versions[old])
             if i in versions[old] or old in flow.differentiated:
-                yield i, old, i in versions[old] or is_set
-        for old, found in versions.items():
-            if old not in self._sure.values() and (
-                found := [i for i in found if i not in self._sure]
-            ):
-                # An average of the table reads one more argument.
-                reads = {i: {*self._fitting(self._cones[i], i)} for i in found}
-                first = [i for i in found if not any(reads[j] < reads[i] for j in found)]
-                likely = [i for i in found if self._likely.get(i) is old]
-                is_sound = (
-                    likely[0] in first if likely else len({self._left[i] for i in first}) == 1
-                )
-                yield (likely or first)[0], old, is_sound
+                yield _Table(i, old, i in versions[old] or is_set)
+        for old in (x for x in self._names if x not in self._sure.values()):
+            found = [i for i in versions[old] if i not in self._sure]
+            # An average of the table reads one more argument.
+            reads = {i: self._fitting(self._cones[i], i) for i in found}
+            first = [i for i in found if not any(reads[j] < reads[i] for j in found)]
+            if likely := [i for i in found if self._likely.get(i) is old]:
+                yield _Table(likely[0], old, likely[0] in first)
+            elif first:
+                yield _Table(first[0], old, len({self._left[i] for i in first}) == 1)
 
-    def _rank(self, table: tuple[int, Var, bool]) -> tuple[int, ...]:
-        """A table is updated after its state, which no loss reads, and before its averages."""
-        flow, new, old = self._flow, self._born[table[0]], table[1]
+    def _rank(self, table: _Table) -> tuple[int, ...]:
+        """A table is what its gradient was taken of. It changes after its state, and before its
+        averages."""
+        flow, new, old = self._flow, self._born[table.output], table.old
         update, new = flow.update_in(new, old) or (new, new)
         pull = flow.unscaled(update)
         if flow.op(pull) is lax.sub_p and old in flow.sources(pull):  # old + c * (other - old)
             pull = flow.sources(pull)[0]
         elif flow.op(new) is not lax.add_p or old in flow.sources(new):  # not a * old + b * other
             pull = old
-        is_average = pull is not update and pull in self._born.values()
-        is_placed = old in (self._sure.get(table[0]), self._likely.get(table[0]))
-        is_read = old in flow.in_loss, old in flow.differentiated, old in flow.looked_up
-        order = flow.position(update) * (-1 if old in flow.in_loss else 1)
-        return table[2], *is_read, not is_average, order, is_placed
+        first = next((x for x in self._cones[table.output] if x in flow.gradients), new)
+        return (
+            table.is_sound,
+            old in flow.differentiated and old in flow.needs([first]),
+            *(old in x for x in (flow.in_loss, flow.differentiated, flow.looked_up)),
+            pull is update or pull not in self._born.values(),  # it is no average
+            flow.position(update) * (-1 if old in flow.in_loss else 1),
+            old in (self._sure.get(table.output), self._likely.get(table.output)),
+        )
 
     def _follows(self, output: int) -> bool:
-        """Whether it is made from a table that this same step has updated."""
-        births = map(self._flow.birth, self._updated.intersection(self._cones[output]))
-        return self._flow.birth(self._born[output]) in births
+        """Whether it is made of a table that this same step has updated."""
+        flow, new = self._flow, self._born[output]
+        updated = self._updated.intersection(flow.cone([new], flow.masks))
+        return flow.birth(new) in map(flow.birth, updated)
 
     def _with_state(self, output: int, old: Var) -> tuple[Slot, list[Slot]]:
         flow, new, cone = self._flow, self._left.pop(output), self._cones[output]
@@ -114,26 +118,19 @@ class Pairing:
         if update is None:  # it is set outright, as by Keras's Ftrl
             trunk = [*([x for x in trunk if flow.birth(x) < 0] or [old]), new]
         self._updated |= {*trunk, *(flow.bare(cone, old) if update else ())}
-        for i, x in self._born.items():
-            if (
-                shape_of(x)[:1] != rows
-                and math.prod(shape_of(x)) >= math.prod(shape_of(old))
-                and self._fitting(cone, i)
-            ):
-                raise ValueError(
-                    f"lazy=True needs state that is laid out by rows, but the step's "
-                    f"{self._layout.results[i].name} has shape {shape_of(x)}. Give "
-                    f"{self._names[old]} another optimizer, or drop lazy=True."
-                )
-        reached, read = {*cone}, None
+        self._check_layout(old, cone)
+        # What only chooses rows for a later write is no state.
+        reached, read = (
+            {*flow.cone([new], flow.masks), *flow.cone([update[1] if update else new])},
+            None,
+        )
         if self._layout.is_from_keras:  # its Adafactor stores a value that it never reads
             reached |= {x for i, x in self._sure.items() if self._left.get(i) in reached}
         # State may reach the update only by way of other state, as in Rprop.
-        while read != (
-            read := {x for x in reached & self._names.keys() if shape_of(x)[:1] == rows}
-        ):
+        by_rows = {x for x in self._names if shape_of(x)[:1] == rows}
+        while read != (read := reached & by_rows):
             pairs = self._state(read - {old}, trunk, update and flow.unscaled(update[0]))
-            reached.update(*(self._cones[i] for i in pairs))
+            reached.update(flow.cone((self._left[i] for i in pairs), flow.masks))
         state = [
             Slot(i, self._names[x], flow.trunk(self._left[i], x, trunk) or [x, self._left[i]])
             for i, x in pairs.items()
@@ -143,6 +140,23 @@ class Pairing:
             self._claimed.add(slot.trunk[0])
             del self._left[slot.output]
         return Slot(output, self._names[old], trunk), state
+
+    def _check_layout(self, old: Var, cone: list[Var]) -> None:
+        shape, outputs = shape_of(old), self._flow.jaxpr.outvars
+        for i, own in ((i, shape_of(x)) for i, x in self._born.items() if self._fitting(cone, i)):
+            if own[:1] != shape[:1] and math.prod(own) >= math.prod(shape):
+                raise ValueError(
+                    f"lazy=True needs state that is laid out by rows, but the step's "
+                    f"{self._layout.results[i].name} has shape {own}. Give {self._names[old]} "
+                    "another optimizer, or drop lazy=True."
+                )
+        # The old table is returned, perhaps to be the momentum of the next step.
+        placed = (x for i, x in (self._likely | self._sure).items() if outputs[i] is old)
+        if any(x in cone and x is not old for x in placed):
+            raise ValueError(
+                f"lazy=True cannot tell whether the last value of {self._names[old]} is its "
+                "optimizer's state. Keep the last update instead, or drop lazy=True."
+            )
 
     def _state(self, read: set[Var], trunk: list[Var], update: Var | None) -> dict[int, Var]:
         """The results that replace the arguments that a table's update reads."""
