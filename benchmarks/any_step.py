@@ -69,9 +69,8 @@ CASES = {
     ),
     "Lazy LAMB": Case(optax.lamb(1e-3)),
     "Lazy Adafactor": Case(optax.adafactor(1e-3)),
-    "Lazy, with a lookup that the pass cannot follow": Case(
-        gradient=gradient_of(lambda t, ids: t[:, :32][ids])
-    ),
+    "Lazy, after transposing": Case(gradient=gradient_of(lambda t, ids: t.T[:, ids])),
+    "Lazy, after slicing": Case(gradient=gradient_of(lambda t, ids: t[:, :32][ids])),
     "A fixed row": by_another_name(lambda t, ids: t[ids] - t[0]),
     "A one-hot product": by_another_name(lambda t, ids: jax.nn.one_hot(ids, len(t)) @ t, 64),
     "A sparse matrix": by_another_name(lambda t, ids: as_matrix(ids, len(t)) @ t),

@@ -120,17 +120,15 @@ def _pull_back(
     one = jnp.ones_like(loss)
 
     def wants_rows(index: int, reach: Reach) -> bool:
-        shape = np.shape(with_paths[index][1])
-        return choices[index] is True or (
-            choices[index] == "auto" and not _is_read_in_parts(reach, shape)
-        )
+        is_table = not _is_read_in_parts(reach, np.shape(with_paths[index][1]))
+        return is_table if choices[index] == "auto" else choices[index]
 
     try:
         traced = trace(lambda pullback, one: jax.tree.leaves(pullback(one)), pullback, one)
     except NEEDS_VALUES:  # a custom backward rule that branches on values can only be run
         gradients = jax.tree.leaves(pullback(one))
     else:
-        gradients = [x.gradient for x in pull_back(traced.jaxpr, traced.inputs, wants_rows)]
+        gradients = [x for x, _ in pull_back(traced.jaxpr, traced.inputs, wants_rows)]
 
     for index, (gradient, (path, _)) in enumerate(zip(gradients, with_paths, strict=True)):
         if is_sparse(gradient):
@@ -147,11 +145,9 @@ def _pull_back(
 
 def _is_read_in_parts(reach: Reach, shape: tuple[int, ...]) -> bool:
     """As in `x[0] * x[1]` of a vector, or `w[0]` and `w[1]` of two layers: these are no tables."""
-    if not reach.fixed:
-        return False
-    return len(shape) == 1 or (
-        sum(map(len, reach.fixed)) >= shape[0] == len(set().union(*reach.fixed))
-    )
+    if not reach.fixed or len(shape) == 1:
+        return bool(reach.fixed)
+    return sum(map(len, reach.fixed)) >= shape[0] == len(set().union(*reach.fixed))
 
 
 def _positions(numbers: Sequence[int], count: int) -> list[int]:

@@ -23,21 +23,23 @@ from .._primitives import CALLS, CUSTOM_CALLS
 from ..kernels import explicit_sharding, launch_p, sum_rows, sum_spread
 from ._evaluator import Evaluator, densify
 from ._forms import Form, Patch, Rows, Stacked, Value, is_row_sparse, support_of
-from ._ledger import key_of
+from ._ledger import Ledger, key_of
 
 Results = Sequence[Value] | None  # None declines
 _OPENED = primitives.jit_p, primitives.remat_p, launch_p, *CALLS, *CUSTOM_CALLS
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
 
 
-def is_cheaper_dense(slots: int, height: int) -> bool:
-    """A touched row costs about four times what a row of a dense step does."""
-    return 4 * slots > height
+def is_cheaper_dense(slots: int, height: int, masked: bool = False) -> bool:
+    """A touched row costs about four times what a row of a dense step does, and about as much as
+    one that lazy masks. On a few rows, calling the kernels at all costs more."""
+    return (slots > height or height < 16) if masked else 4 * slots > height
 
 
 class Interpreter:
     """One run of the pass. Values with one of the `heights` as their row count are tables, and
-    those whose shape starts with one of the `stacks` are stacks of tables."""
+    those whose shape starts with one of the `stacks` are stacks of tables. With `for_speed`, small
+    ones are left dense. A program is `masked` if it holds a lazy optimizer."""
 
     def __init__(
         self,
@@ -45,10 +47,12 @@ class Interpreter:
         heights: frozenset[int],
         stacks: Collection[tuple[int, ...]],
         for_speed: bool,
-        evaluator: Evaluator,
+        masked: bool,
+        ledger: Ledger,
     ) -> None:
         self.rules, self.heights, self.stacks, self._for_speed = rules, heights, stacks, for_speed
-        self.evaluator = evaluator
+        self._masked = masked
+        self.evaluator = Evaluator(ledger, writes_all=for_speed and not masked)
         self.site: Site = ()  # of the equation being evaluated
         self._involved: dict[Jaxpr, bool] = {}
 
@@ -112,7 +116,7 @@ class Interpreter:
         return Rows(value.aval, parts)
 
     def prefers_dense(self, slots: int, aval: ShapedArray) -> bool:
-        return self._for_speed and is_cheaper_dense(slots, aval.shape[0])
+        return self._for_speed and is_cheaper_dense(slots, aval.shape[0], self._masked)
 
     def dense_if_small(self, rows: Rows) -> Value:
         if not self.prefers_dense(rows.slot_count, aval := rows.aval):

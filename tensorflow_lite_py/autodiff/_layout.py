@@ -45,10 +45,9 @@ def layout_of(
     for _, contents, outputs in _containers(results):  # a part that mirrors just one other
         if len(alike[contents]) == 1 and sure.keys().isdisjoint(outputs):
             sure |= zip(outputs, alike[contents][0], strict=True)
-    free = iter(enumerate(inputs))
-    for i, leaf in enumerate(results):
-        if any(x.shape == leaf.shape for x in inputs) and leaf.shape:
-            likely |= [(i, x) for x in islice((j for j, x in free if x.shape == leaf.shape), 1)]
+    free, shapes = enumerate(inputs), {x.shape for x in inputs} - {()}
+    for i, leaf in ((i, x) for i, x in enumerate(results) if x.shape in shapes):
+        likely |= islice(((i, j) for j, x in free if x.shape == leaf.shape), 1)
     results += [Leaf((), (), "change in place")] * len(changed)
     return Layout(inputs, results, sure, likely, _keras.is_train_step(step))
 
@@ -58,10 +57,8 @@ def layout_of_body(eqn: JaxprEqn, body: Jaxpr) -> Layout:
     inputs = [Leaf((), (), "an array that it carries")] * len(body.invars)
     results = [Leaf((), (), f"result in a {eqn.primitive}")] * len(body.outvars)
     if eqn.primitive in (lax.scan_p, lax.while_p):
-        first, last = (eqn.primitive is lax.scan_p and scan_layout(eqn)) or (
-            len(inputs) - len(results),
-            len(inputs),
-        )
+        layout = scan_layout(eqn) if eqn.primitive is lax.scan_p else None
+        first, last = layout or (len(inputs) - len(results), len(inputs))
         return Layout(inputs, results, dict(enumerate(range(first, last))), {}, is_loop=True)
     passed = {
         i: branch.invars.index(x)

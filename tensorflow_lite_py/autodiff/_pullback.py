@@ -1,7 +1,6 @@
 """Runs a backward pass, and gives an `IndexedSlices` for each gradient that only lookups reach."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax.extend.core import ClosedJaxpr
 
 from .. import kernels
 from .._arrays import is_inexact
-from .._jaxprs import avals_of, opened, trace
+from .._jaxprs import opened, trace
 from ..sparse._indexed_slices import Gradient, from_summands, is_sparse
 from ..sparse._summands import Summands
 from ._reach import LOOKUPS, Reach, Reaches
@@ -18,14 +17,9 @@ from ._spellings import plainly_spelled
 from .lazy import with_masks
 
 
-class Found(NamedTuple):
-    gradient: Gradient
-    reach: Reach
-
-
 def pull_back(
     backward: ClosedJaxpr, inputs: Sequence[Gradient], wants_rows: Callable[[int, Reach], bool]
-) -> list[Found]:
+) -> list[tuple[Gradient, Reach]]:
     """`wants_rows` is asked about each gradient that could be sparse, given its position."""
     given = [LOOKUPS if is_sparse(x) else Reach() for x in inputs]
     reaches, spelled = Reaches(backward, given).outputs, plainly_spelled(backward)
@@ -33,13 +27,8 @@ def pull_back(
         pairs = zip(reaches, Reaches(spelled, given).outputs, strict=True)
         reaches = [written if written.partial else plain for written, plain in pairs]
     sparse = [
-        is_inexact(aval)
-        and aval.size != 0
-        and reach.row_axes(aval.shape) == 1
-        and wants_rows(i, reach)
-        for i, (aval, reach) in enumerate(
-            zip(avals_of(opened(backward)[0].outvars), reaches, strict=True)
-        )
+        is_inexact(x) and x.size != 0 and reach.row_axes(x.shape) == 1 and wants_rows(i, reach)
+        for i, (x, reach) in enumerate(zip(backward.out_avals, reaches, strict=True))
     ]
     gradients = rewrite(spelled, inputs, may_be_sparse=sparse)
     if lost := [i for i, x in enumerate(gradients) if sparse[i] and not is_sparse(x)]:
@@ -51,13 +40,12 @@ def pull_back(
         found = rewrite(with_masks(trace(masks, *backward.in_avals).jaxpr, inputs), inputs)
         for i, mask in zip(lost, found, strict=True):
             gradients[i] = _with_a_slot_for_each_row(jnp.asarray(gradients[i]), jnp.asarray(mask))
-    return list(map(Found, gradients, reaches))
+    return list(zip(gradients, reaches, strict=True))
 
 
 def _with_a_slot_for_each_row(dense: jax.Array, touched: jax.Array) -> Gradient:
     """For a lookup that the pass cannot follow. It costs the table, but names the right rows."""
-    ids = jnp.where(
-        kernels.unsplit(touched) > 0, jnp.arange(len(dense), dtype=jnp.int32), len(dense)
-    )
+    every_row = jnp.arange(len(dense), dtype=jnp.int32)
+    ids = jnp.where(kernels.unsplit(touched) > 0, every_row, len(dense))
     rows = kernels.zero_padding(ids, kernels.unsplit(dense), len(dense))
     return from_summands(Summands(ids, (kernels.Term(rows),), dense.shape, merged=True))

@@ -79,11 +79,9 @@ class Reaches:
         self.outputs = self._walk(jaxpr, inputs or [Reach()] * len(opened(jaxpr)[0].invars))
 
     def __getitem__(self, atom: Atom) -> Reach:
-        return (
-            _lift(atom, atom.val)
-            if isinstance(atom, Literal)
-            else self._found.get(id(atom), Reach())
-        )
+        if isinstance(atom, Literal):
+            return _lift(atom, atom.val)
+        return self._found.get(id(atom), Reach())
 
     def _walk(self, jaxpr: AnyJaxpr, inputs: Sequence[Reach]) -> list[Reach]:
         def step(eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
@@ -96,10 +94,8 @@ class Reaches:
 
     def _inside(self, eqn: JaxprEqn, operands: list[Reach]) -> list[Reach]:
         if eqn.primitive is lax.while_p:
-            given = operands[eqn.params["cond_nconsts"] :]
-            return self._loop(
-                eqn.params["body_jaxpr"], given, eqn.params["body_nconsts"], len(given)
-            )
+            given, body = operands[eqn.params["cond_nconsts"] :], eqn.params["body_jaxpr"]
+            return self._loop(body, given, eqn.params["body_nconsts"], len(given))
         if eqn.primitive is lax.scan_p:
             layout = scan_layout(eqn)
             return self._loop(eqn.params["jaxpr"], operands, *layout) if layout else []
@@ -124,9 +120,8 @@ def zero_factors(eqn: JaxprEqn, operands: Sequence[Reach]) -> list[int]:
     found = [i for i, x in enumerate(operands) if x.partial]
     if eqn.primitive not in (lax.mul_p, lax.div_p):
         return found
-    return [i for i in found if not operands[i].is_hot] or (
-        [] if has_label((eqn,), BACKWARD) else found
-    )
+    gradients = [i for i in found if not operands[i].is_hot]
+    return gradients if gradients or has_label((eqn,), BACKWARD) else found
 
 
 def _lift(atom: Atom, value: Any) -> Reach:
@@ -144,9 +139,8 @@ def _joined(reaches: Sequence[Reach]) -> Reach:
         return ZERO
     is_fixed = all(x.fixed is not None for x in written)
     fixed = tuple(dict.fromkeys(r for x in written for r in x.fixed or ())) if is_fixed else None
-    return (
-        written[0]._replace(fixed=fixed).moved(frozenset.intersection(*(x.axes for x in written)))
-    )
+    axes = frozenset.intersection(*(x.axes for x in written))
+    return written[0]._replace(fixed=fixed).moved(axes)
 
 
 def _after(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
@@ -212,14 +206,9 @@ def _narrowed(eqn: JaxprEqn, window: Sequence[int]) -> list[int]:
     axes = [a for a, size in enumerate(shape) if window[a] != size]
     if access and 0 in access.batched and shape[0] >= shape[1]:
         axes = [a for a in axes if a]  # each row picks from itself, as `take_along_axis` does
-    picks_first = 0 in axes and not (access and 0 in access.batched)
-    return [
-        a
-        for a in axes
-        if a == 0
-        or (access and window[a] == 1)
-        or (not picks_first and shape[a + 1 :] and shape[a] > shape[0])
-    ]
+    is_table = 0 in axes and not (access and 0 in access.batched)  # and not a stack of them
+    tall = [a for a in axes if not is_table and shape[a + 1 :] and shape[a] > shape[0]]
+    return [a for a in axes if a in (0, *tall) or (access and window[a] == 1)]
 
 
 def _after_padding(eqn: JaxprEqn, x: Reach) -> Reach:

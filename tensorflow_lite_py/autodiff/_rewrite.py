@@ -16,7 +16,6 @@ from .._jaxprs import avals_of, in_aval, nested_equations, opened, shapes_given,
 from .._primitives import CUSTOM_CALLS
 from ..sparse._indexed_slices import Gradient, IndexedSlices, from_summands, is_sparse, summands
 from ..sparse._summands import Summands
-from ._evaluator import Evaluator
 from ._forms import Part, Rows, Slots, Value, support_of
 from ._interpreter import Interpreter, Rule, is_cheaper_dense
 from ._ledger import Ledger
@@ -65,9 +64,7 @@ def rewrite(
         x.primitive for x in equations
     )
 
-    def engine(ledger: Ledger) -> Interpreter:
-        evaluator = Evaluator(ledger, writes_all=for_speed and not is_masked)
-        return Interpreter(rules, heights, stacks, for_speed, evaluator)
+    engine = partial(Interpreter, rules, heights, stacks, for_speed, is_masked)
 
     def evaluate(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
         def run(ledger: Ledger) -> _Operands:

@@ -43,9 +43,8 @@ def shadow_of(
     """The function, and the values that it takes. `jaxpr` must be `flattened`."""
     needed, equations = {gradient: None}, list[JaxprEqn]()
     for eqn in reversed(opened(jaxpr)[0].eqns):
-        if eqn.primitive is not kernels.touched_p and any(
-            x in needed and reaches[x].partial for x in eqn.outvars
-        ):
+        is_needed = any(x in needed and reaches[x].partial for x in eqn.outvars)
+        if is_needed and eqn.primitive is not kernels.touched_p:
             equations.insert(0, eqn)
             needed = {x: None for x in needed if x not in eqn.outvars}
             needed |= dict.fromkeys(x for x in eqn.invars if not isinstance(x, Literal))
@@ -70,18 +69,16 @@ def _writes_of_rows(
     writes, height = [], gradient.shape[0]
     for eqn in (x for x in equations if any(reaches[var].axes for var in x.outvars)):
         op, shape = eqn.primitive, out_aval(eqn).shape
-        if op is kernels.spread_bags_p or (
-            op is lax.scatter_add_p and (row_access(eqn) or partial_access(eqn))
-        ):
-            writes.append(eqn)
-        elif op not in _KEEP_PLACES and not (
-            op in (lax.pad_p, lax.slice_p) and in_aval(eqn).shape[0] == height
-        ):
+        adds_rows = op is lax.scatter_add_p and (row_access(eqn) or partial_access(eqn))
+        is_write = op is kernels.spread_bags_p or adds_rows
+        on_columns = op in (lax.pad_p, lax.slice_p) and in_aval(eqn).shape[0] == height
+        is_nested = is_write and reaches[eqn.invars[2 if adds_rows else 0]].axes
+        if is_nested or not (is_write or on_columns or op in _KEEP_PLACES):
             return None
-        if out_aval(eqn).sharding.mesh != gradient.sharding.mesh:  # the ids are of that mesh too
+        is_alike = (shape[0], out_aval(eqn).sharding.mesh) == (height, gradient.sharding.mesh)
+        if not is_alike or reaches[eqn.outvars[0]].row_axes(shape) != 1:
             return None
-        if shape[0] != height or reaches[eqn.outvars[0]].row_axes(shape) != 1:
-            return None
+        writes += [eqn] if is_write else []
     return writes
 
 
@@ -99,9 +96,8 @@ def _cast_shadow(
 
     op, given = eqn.primitive, [reaches[x] for x in eqn.invars]
     if op in ENCLOSING:
-        return draft.add(
-            with_bodies(eqn, lambda x: edited(x, partial(_cast_shadow, reaches))), operands
-        )
+        in_body = partial(edited, edit=partial(_cast_shadow, reaches))
+        return draft.add(with_bodies(eqn, in_body), operands)
     if eqn.effects and not eqn.outvars:
         return []  # or a print would run twice
     if eqn.effects and op.name in ("io_callback", "swap"):

@@ -46,12 +46,13 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
             copies, with_nodes = nodes_of((args, kwargs))
             nodes, find_changes = graph.joined(copies)
             args, kwargs = with_nodes(nodes)
-        entries = [(*place, place[0][place[1]]) for place in _places((*args, *kwargs.values()))]
+        places = list(_places((*args, *kwargs.values())))
+        entries = [container[key] for container, key in places]
         objects = jax.tree.leaves((args, kwargs), lambda x: type(x) not in (dict, list, tuple))
         before = jax.tree.leaves(objects)
         result, changes = step(*args, **kwargs), find_changes() if graph else {}
-        now = ((x, dict(_items(container)).get(key, x)) for container, key, x in entries)
-        rebound = {i: (old, new) for i, (old, new) in enumerate(now) if new is not old}
+        now = enumerate(zip(entries, map(_entry, places, entries), strict=True))
+        rebound = {i: (old, new) for i, (old, new) in now if new is not old}
         outputs = result, *({i: new for i, (_, new) in x.items()} for x in (changes, rebound))
         replaced: list[int | None] = []
         for old, new in *changes.values(), *rebound.values():
@@ -65,9 +66,9 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
 
     def rebuild(arrays: Iterable[jax.Array]) -> PyTree:
         result, changes, rebound = traced.rebuild(arrays)
-        places = list(_places((*args, *(kwargs[name] for name in sorted(kwargs)))))
-        for i, new in rebound.items():
-            places[i][0][places[i][1]] = new
+        for i, (container, key) in enumerate([*_places((*args, *map(kwargs.get, sorted(kwargs))))]):
+            if i in rebound:
+                container[key] = rebound[i]
         if graph and changes:
             graph.apply(changes)
         return result
@@ -105,17 +106,18 @@ class _Graph:
         self._nnx.update(self._nodes, jax.tree.unflatten(self._structure, leaves))
 
 
-def _items(container: PyTree) -> list[tuple[Any, PyTree]]:
-    if type(container) is dict:
-        return sorted(container.items())
-    return list(enumerate(container)) if type(container) in (list, tuple) else []
-
-
 def _places(container: PyTree) -> Iterator[tuple[PyTree, Any]]:
     """The container and key of each entry that a step could assign to."""
-    for key, entry in _items(container):
-        yield from [] if type(container) is tuple else [(container, key)]
-        yield from _places(entry)
+    if type(container) in (dict, list, tuple):
+        for key in sorted(container) if type(container) is dict else range(len(container)):
+            yield from [] if type(container) is tuple else [(container, key)]
+            yield from _places(container[key])
+
+
+def _entry(place: tuple[PyTree, Any], if_removed: PyTree) -> PyTree:
+    container, key = place
+    is_there = key in container if type(container) is dict else key < len(container)
+    return container[key] if is_there else if_removed
 
 
 def _check_none_lost(objects: Sequence[object], kept: set[int]) -> None:

@@ -247,7 +247,7 @@ def test_inputs_and_masks_are_no_tables():
     def step(table, x, mask, ids):
         def loss(table):
             bags = tfl.embedding_bag(table, ids, segment_ids=ids, num_segments=len(x))
-            return (bags * x).sum() + x.mean()
+            return (bags * x).sum() + (x - x.mean(0))[ids].sum()
 
         table = jnp.where(mask, 0, table)
         return table - jax.grad(loss)(table), ids.at[0].set(0), mask

@@ -23,3 +23,10 @@ def test_the_flax_example_gives_the_same_weights(tmp_path):
     output = run("flax_one_line.py", "--rows", 5000, cwd=tmp_path)
     assert len(re.findall(r"1,024 of 5,000 +sparse", output)) == 2
     assert float(output.split()[-1]) < 1e-6
+
+
+def test_the_crosses_score_the_same_with_and_without_the_line(tmp_path):
+    plain, wrapped = re.findall(
+        r"AUC (0\.\d+)", run("feature_crosses.py", "--bits", 18, cwd=tmp_path)
+    )
+    assert abs(float(plain) - float(wrapped)) < 2e-4 and float(wrapped) > 0.75

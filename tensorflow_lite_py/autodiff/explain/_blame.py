@@ -55,7 +55,7 @@ def blame(site: Site, lazy: bool) -> tuple[str, str]:
 
 
 def _remedy(primitive: Primitive, transform: str | None) -> str:
-    if transform in ("MultiSteps", "apply_every") or "MultiSteps." in (transform or ""):
+    if transform and transform.startswith(("MultiSteps", "apply_every")):
         return "this holds a whole gradient. Add up micro-batches in a lax.scan inside one step."
     if transform and "decay" in transform:
         return f"weight decay moves every row. Mask it off this table, or {_LAZY}."

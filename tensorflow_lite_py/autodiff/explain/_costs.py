@@ -26,9 +26,14 @@ _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
 class Costs:
     def __init__(
-        self, inputs: Sequence[Lineage], as_written: Survey, as_run: Survey, lazy: bool
+        self,
+        inputs: Sequence[Lineage],
+        as_written: Survey,
+        as_run: Survey,
+        lazy: bool,
+        masked: bool,
     ) -> None:
-        self._lazy = lazy
+        self._lazy, self._masked = lazy, masked
         self._with_inputs = {x.array.family for x in as_written.uses if x.array.inputs}
         # What the pass makes of an equation has that equation's traceback.
         self._origins: dict[int, list[tuple[int, Use]]] = defaultdict(list)
@@ -63,7 +68,7 @@ class Costs:
         lookups = [x.use._replace(shape=(min(_rows_in(x.use.shape, x), height),)) for x in reads]
         touched = max((x.slots for x in gradients), default=sum(x.slots for x in lookups))
         sized = (x for x in lookups + (gradients if dense else []) if isinstance(x.slots, int))
-        small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0])]
+        small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0], self._masked)]
         counts = name, min(max([touched, *small]), height), height
         is_weights = dense and table.size < _SMALL_WEIGHTS and all(x.unusual for x in reads)
         if small or is_weights:

@@ -18,6 +18,7 @@ from ..._jaxprs import nested_equations, out_aval, trace
 from .._rewrite import rewrite
 from .._speed_up import is_wrapped, masked, unwrapped
 from .._steps import Step, trace_step
+from ..rules._lazy import is_mask
 from ._blame import LAZY_HELPS
 from ._costs import Costs
 from ._report import Report as ExplainReport
@@ -86,7 +87,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
     rewritten = trace(partial(rewrite, jaxpr, for_speed=True, retreats=False), traced.inputs)
     inputs, names = arguments_of(traced.jaxpr), [x.name for x in traced.layout.inputs]
     as_written, as_run = Survey(traced.jaxpr, inputs), Survey(rewritten.jaxpr, inputs)
-    costs = Costs(inputs, as_written, as_run, lazy)
+    costs = Costs(inputs, as_written, as_run, lazy, any(map(is_mask, nested_equations(jaxpr))))
     uses = Survey(jaxpr, own := arguments_of(jaxpr)).uses
     kept = {x.array.family for x in uses if x.site[-1].primitive is kernels.keep_p}
     found = _tables(as_written, traced.inputs)
@@ -98,11 +99,11 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
         for i, lookups in sorted(found.items())
     ]
     tables = {inputs[i].family for i in found}
+    writes = (x for x in as_run.writes if x.array.inputs)
     updated = {
-        write.array.family
-        for write in as_run.writes
-        if write.array.inputs
-        and (write.site[-1].primitive in kernels.WRITES or write.array.family in tables)
+        x.array.family
+        for x in writes
+        if x.site[-1].primitive in kernels.WRITES or x.array.family in tables
     }
     copied = [
         name
@@ -117,7 +118,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:
-    """The lookups of each input that has any. An unusual one counts only for a trained input."""
+    """The lookups of each input that is trained or, if none is, of any that is read by rows."""
     updated = {i for x in survey.outputs for i in x.array.inputs if x.shape == inputs[i].shape}
     written = {i for x in survey.writes for i in x.array.inputs}
     updated -= {i for x in survey.outputs if not x.array.distance for i in x.array.inputs} - written
@@ -126,12 +127,13 @@ def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Looku
     for lookup in survey.lookups:
         array, shape = lookup.use.array, lookup.use.shape
         plain = {i for i in array.inputs if lookup.of_rows and not _is_flattened(inputs[i], shape)}
-        for i in plain & updated or (i for i in plain if is_inexact(inputs[i])):
+        for i in plain:
             tables[i].append(lookup)
         for i in array.views - plain if shape in survey.differentiated else ():
             if is_inexact(inputs[i]) and (i in updated or inputs[i].shape in gradients):
                 tables[i].append(lookup._replace(unusual=True))
-    return tables
+    trained = {i: x for i, x in tables.items() if i in updated or inputs[i].shape in gradients}
+    return trained or {i: x for i, x in tables.items() if is_inexact(inputs[i])}
 
 
 def _is_flattened(table: jax.Array, shape: tuple[int, ...]) -> bool:

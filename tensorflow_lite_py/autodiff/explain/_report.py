@@ -90,9 +90,7 @@ def _cost(table: TableReport, lazy: bool) -> str:
     if table.sparse:
         return "sparse"
     if table.lazy:
-        return "lazy, but " + (
-            "so small that it is dense" if table.small else "the step works on every row"
-        )
+        return f"lazy, but {'so small that it is dense' if table.small else 'works on every row'}"
     if lazy:
         return "dense, with the plain step's result"
     return "dense (so small that this is cheaper)" if table.small else "dense"

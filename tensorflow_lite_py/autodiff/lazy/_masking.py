@@ -17,8 +17,9 @@ from ..._primitives import CUSTOM_CALLS
 from ...sparse._indexed_slices import Gradient, is_sparse
 from .._layout import Layout, layout_of_body
 from .._shadow import flattened, shadow_of
+from ..rules._backgrounds import ELEMENTWISE
 from ._branches import with_rows_shown
-from ._flow import READS, Flow, is_in_loss, lacks_rows, shape_of
+from ._flow import READS, Flow, arrays_in, is_in_loss, lacks_rows, shape_of
 from ._optimizers import Training, Update
 from ._pairing import Pairing
 
@@ -55,18 +56,14 @@ class _Masker:
         self._flow, self._updates, self._lazy = flow, updates, lazy
         # A gradient is zero in the other rows as it is.
         self._owners = {x: u for u in updates for x in u.olds if not flow.reaches[x].partial}
-        self._inside = {update: _optimizers_equations(flow, update) for update in updates}
+        self._raw_reads = {x for update in updates for x in _raw_reads(flow, update)}
         self._raw: dict[Var, Atom] = {}
         self._kept: dict[tuple[Var, Var | None], Atom] = {}
         self._touched: dict[Update, Atom] = {}
 
     def edit(self, draft: Draft, eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
         for i, x in enumerate(eqn.invars):
-            if (
-                isinstance(x, Var)
-                and x in self._owners
-                and id(eqn) not in self._inside[self._owners[x]]
-            ):
+            if isinstance(x, Var) and x in self._owners and (id(eqn), x) not in self._raw_reads:
                 operands[i] = self._read(draft, x)
         if lacks_rows(eqn) and (touched := self._complete(draft, eqn)):
             results = [touched]
@@ -138,12 +135,21 @@ class _Masker:
         return with_bodies(eqn, lambda x: _masked(x, layout_of_body(eqn, x) if is_step else None))
 
 
-def _optimizers_equations(flow: Flow, update: Update) -> set[int]:
-    """All that its values need, such as LAMB's norms. These see every row as it was computed."""
+def _raw_reads(flow: Flow, update: Update) -> set[tuple[int, Var]]:
+    """The equations that see every row of a value as it was computed: LAMB's norms, for one."""
     start = min(map(flow.birth, update.gradients))
 
     def is_its(x: Var) -> bool:
         is_later = flow.position(x) >= start and x not in update.own and flow.op(x) not in READS
         return is_later or (x in update.values and x in flow.makers)
 
-    return {id(flow.makers[x]) for x in flow.needs(update.values, is_its)}
+    made = flow.needs(update.values, is_its)
+    reads = [(x, y) for x in made for y in arrays_in(flow.makers[x].invars) if y in update.olds]
+    by_row = (
+        x in update.values and flow.op(x) in ELEMENTWISE
+        for x, y in reads
+        if not flow.reaches[y].partial
+    )
+    # Otherwise the new state serves as well, and XLA need not copy the old to compute it twice.
+    state = {flow.jaxpr.outvars[i] for i in update.results} if all(by_row) else set()
+    return {(id(flow.makers[x]), y) for x, y in reads if y not in state}

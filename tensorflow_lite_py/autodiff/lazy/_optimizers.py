@@ -98,11 +98,8 @@ class Training:
             self._mine.add(var)
             adds = op in (*SUMS, lax.select_n_p, lax.cond_p) and foreign - flow.masks
             writes = op in (*WRITES, lax.concatenate_p) and var not in flow.gradients
-            if (
-                writes
-                or sources & self._mixed - self._trunks
-                or (adds and not self._is_optaxs(var))
-            ):
+            is_mixed = writes or sources & self._mixed - self._trunks
+            if is_mixed or (adds and not self._is_optaxs(var)):
                 self._mixed.add(var)
         elif op is primitives.random_bits_p or (sources & self._noise and not foreign):
             self._noise.add(var)
@@ -113,10 +110,8 @@ class Training:
 
     def _is_optaxs(self, var: Var) -> bool:
         """Some transforms add state that they never change, as MADGRAD does the first weights."""
-        names = [x.function_name for x in self._flow.callers(var) if _OPTAX in x.file_name]
-        return any("<locals>.update" in x for x in names) and not any(
-            "lookahead" in x for x in names
-        )
+        names = " ".join(x.function_name for x in self._flow.callers(var) if _OPTAX in x.file_name)
+        return "<locals>.update" in names and "lookahead" not in names
 
     def _links(self, slot: Slot) -> list[_Link]:
         flow, links = self._flow, []
@@ -147,9 +142,7 @@ class Training:
                         "Decay it after its gradient is taken, or use lax.scan",
                     )
                 old, run, made = old if run is update else link.start, update, link.made
-                if (
-                    is_stale
-                ):  # as when SAM takes back its step: those are an earlier gradient's rows
+                if is_stale:  # as when SAM takes back its step, in an earlier gradient's rows
                     update.own.update(made)
                     run, made = None, []
                 update.results |= {slot.output: old} if run and after is None else {}

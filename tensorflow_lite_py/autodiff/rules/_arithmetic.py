@@ -39,12 +39,9 @@ def elementwise(
     if aval.shape and not interpreter.is_table(aval):
         return None
     # A patch that meets other rows is written now, or each step of a loop would redo the earlier.
-    operands = tuple(
-        interpreter.whole(x)
-        if isinstance(x, Patch) and set() < support_of([x]) < support_of(operands)
-        else x
-        for x in operands
-    )
+    patches = (x for x in operands if isinstance(x, Patch))
+    interpreter.all_whole([x for x in patches if set() < support_of([x]) < support_of(operands)])
+    operands = tuple(map(interpreter.evaluator.cheapest, operands))
     by_row = [bool(aval.shape) and shape[:1] == aval.shape[:1] for shape in shapes]
     backgrounds = [  # an operand that is broadcast cannot be the array that the result patches
         background if shape == aval.shape else after_moving(background)

@@ -43,9 +43,8 @@ class Indexing(NamedTuple):
     @property
     def picks_rows(self) -> bool:
         """Whether each slot names a row of the table, to have all or part of it."""
-        is_run = (
-            1 < self.window[0] < self.table.shape[0] and self.window[1:] == self.table.shape[1:]
-        )
+        shape = self.table.shape
+        is_run = 1 < self.window[0] < shape[0] and self.window[1:] == shape[1:]
         return 0 in self.indexed and (self.window[0] == 1 or is_run) and not self.batched
 
     def picks(self, axes: int) -> bool:
@@ -55,11 +54,8 @@ class Indexing(NamedTuple):
             and max(self.batched, default=0) < axes
         )
         fits = 0 < math.prod(self.table.shape[:axes]) <= kernels.MAX_HEIGHT
-        return (
-            named
-            and fits
-            and (self.window[:axes] == (1,) * axes or (axes == 1 and self.picks_rows))
-        )
+        by_row = self.window[:axes] == (1,) * axes or (axes == 1 and self.picks_rows)
+        return named and fits and by_row
 
     def picks_whole(self, axes: int) -> bool:
         """The same, and has all that is there."""

@@ -42,18 +42,13 @@ def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) ->
 def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     """Its plain form steers padding to the last row, which a gradient would then seem to read."""
     stays_sparse = is_row_sparse(table) or isinstance(table, Running)
-    if not (
-        stays_sparse
-        and eqn.primitive is kernels.add_rows_p
-        and in_aval(eqn).dtype == in_aval(eqn, 2).dtype
-    ):
+    adds = eqn.primitive is kernels.add_rows_p and in_aval(eqn).dtype == in_aval(eqn, 2).dtype
+    if not (stays_sparse and adds):
         return None
 
     def add(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
-        split = kernels.sharding_of(table)
-        return [
-            table.at[ids].add(rows, mode="drop", wrap_negative_indices=False, out_sharding=split)
-        ]
+        at, split = table.at[ids], kernels.sharding_of(table)
+        return [at.add(rows, mode="drop", wrap_negative_indices=False, out_sharding=split)]
 
     return interpreter.run(kernels.trace_form(add, avals_of(eqn.invars), {}), [table, *rest])
 
