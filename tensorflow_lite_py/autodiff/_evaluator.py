@@ -144,7 +144,10 @@ class Evaluator:
             return self._write(value)
         # In profiles, the op that needs every row is charged for making its operands whole.
         with user_context(None if value.background.is_known else value.eqn.source_info.traceback):
-            return bind(value.eqn, list(map(self.whole, value.operands)))[0]
+            array = bind(value.eqn, list(map(self.whole, value.operands)))[0]
+            # XLA runs the op in place only after the reads that its rows were made from.
+            reads = [rows for x, rows in self._rows.values() if x is value]
+            return array if value.background.is_known else kernels.ordered_after(array, reads)
 
     def _write(self, patch: Patch) -> jax.Array:
         source = patch.addend or patch
