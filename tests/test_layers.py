@@ -15,7 +15,7 @@ LAYERS = """
     _arrays _hashing _splices _jaxprs _primitives _drafts _optional _moved
     kernels _norms sparse ops metrics sampling losses
     autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._shadow
-    autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
+    autodiff._traffic autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
     autodiff._pullback autodiff._grad
     autodiff._steps autodiff._speed_up autodiff.explain autodiff._row_sparse
     optimizers

@@ -142,6 +142,7 @@ class Evaluator:
             return self.whole(value.flat).reshape(value.aval.shape)
         if isinstance(value, Patch):
             return self._write(value)
+        self.ledger.has_dense_work |= bool(value.aval.shape)
         # In profiles, the op that needs every row is charged for making its operands whole.
         with user_context(None if value.background.is_known else value.eqn.source_info.traceback):
             array = bind(value.eqn, list(map(self.whole, value.operands)))[0]

@@ -18,6 +18,7 @@ class Ledger:
         self.gained: set[Key] = set()
         self.lost: set[Key] = set()
         self.has_small = False  # some table was left dense for its size
+        self.has_dense_work = False  # some op ran on every row of a table
         self._births: dict[Slots, set[Key]] = {}
 
     def note(self, site: Site, operands: Iterable[Slots], results: Iterable[Slots]) -> None:

@@ -19,6 +19,7 @@ from ..sparse._summands import Summands
 from ._forms import Part, Rows, Slots, Value, support_of
 from ._interpreter import Interpreter, Rule, is_cheaper_dense
 from ._ledger import Ledger
+from ._traffic import pays
 from .rules import RULES
 from .rules._indexing import partial_access
 from .rules._kernels import table_of
@@ -75,14 +76,18 @@ def rewrite(
         # The user's code was checked as it was traced. The pass's caches outlive nested traces.
         with jax.check_tracer_leaks(False), promoting():
             traced = trace(partial(run, ledger := Ledger()))
-            if retreats and (ledger.lost or ledger.has_small):
-                # A write gains nothing if its table has to be copied first.
-                copies = ledger.lost and not is_masked and kernels.needed_after_writes(traced.jaxpr)
-                gained = set() if copies else ledger.gained
-                if can_be_plain and not gained:
-                    return jax.core.eval_jaxpr(inner, constants, *operands)
-                if wasted := ledger.lost - gained:
-                    traced = trace(partial(run, Ledger(wasted)))
+            if not retreats:
+                return kernels.run_fused(traced)
+            # A write gains nothing if its table has to be copied first.
+            copies = ledger.lost and not is_masked and kernels.needed_after_writes(traced.jaxpr)
+            gained = set() if copies else ledger.gained
+            is_plain = can_be_plain and not gained and (ledger.lost or ledger.has_small)
+            if not is_plain and (wasted := ledger.lost - gained):
+                traced = trace(partial(run, Ledger(wasted)))
+            if is_plain or (
+                can_be_plain and ledger.has_dense_work and not pays(traced.jaxpr, jaxpr)
+            ):
+                return jax.core.eval_jaxpr(inner, constants, *operands)
             return kernels.run_fused(traced)
 
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the

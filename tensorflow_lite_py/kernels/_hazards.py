@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from .._jaxprs import avals_of, opened
@@ -42,10 +43,10 @@ def tables_behind(nodes: Sequence[Node]) -> dict[Edge, set[Edge]]:
     return tables
 
 
-def needed_after_writes(jaxpr: ClosedJaxpr) -> list[int | None]:
+def needed_after_writes(jaxpr: ClosedJaxpr) -> list[tuple[int | None, ShapedArray]]:
     """The tables that no order saves, because the old one is returned or meets the new one.
 
-    Each is given by its position among the inputs, if it has one.
+    Each is given by its position among the inputs, if it has one, and its type.
     """
     inputs = list(map(Edge, avals_of(opened(jaxpr)[0].invars)))
     nodes, results = flatten(jaxpr, inputs)
@@ -56,4 +57,4 @@ def needed_after_writes(jaxpr: ClosedJaxpr) -> list[int | None]:
         needed |= before & {table for x in node.inputs for table in tables[x]}
         own = node.inputs[:1] if node.eqn.primitive in WRITES else []
         written |= dict.fromkeys(node.outputs, before.union(own))
-    return [inputs.index(x) if x in inputs else None for x in needed]
+    return [(inputs.index(x) if x in inputs else None, x.aval) for x in needed]

@@ -110,7 +110,7 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
         for name, x, array, given in zip(names, inputs, traced.inputs, donated or (), strict=False)
         if not given and x.family in updated and is_inexact(array)
     ]
-    needed = kernels.needed_after_writes(rewritten.jaxpr)
+    needed = dict(kernels.needed_after_writes(rewritten.jaxpr))
     reread = [name for i, name in enumerate(names) if i in needed and name not in copied]
     return ExplainReport(
         tuple(reports), (*copied, *reread), kernels.describe(), lazy, reread=tuple(reread)
