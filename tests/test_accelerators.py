@@ -10,8 +10,9 @@ import pytest
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py import metrics, optimizers
 from tests.recommender_step import make_step
-from tests.support import densify, struct
+from tests.support import assert_close, densify, integers, normal, struct
 
+PLATFORMS = "cpu", "cuda", "tpu"
 TABLE, ROWS, IDS = struct(10**5, 8), struct(512, 8), struct(512, dtype=jnp.int32)
 
 
@@ -103,17 +104,26 @@ OPS = {
 }
 
 
-def host_calls(function, platform):
-    exported = jax.export.export(jax.jit(function), platforms=[platform])(TABLE, ROWS, IDS)
+def host_calls(function, *platforms):
+    exported = jax.export.export(jax.jit(function), platforms=platforms)(TABLE, ROWS, IDS)
     return re.findall(
         r"@\w*callback|stablehlo\.(?:send|recv|infeed|outfeed)", exported.mlir_module()
     )
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", OPS)
-def test_lowers_with_no_host_callback(name, platform):
-    assert host_calls(lambda *arrays: densify(OPS[name](*arrays)), platform) == []
+def test_lowers_for_all_platforms_at_once_with_no_host_callback(name):
+    assert host_calls(lambda *arrays: densify(OPS[name](*arrays)), *PLATFORMS) == []
+
+
+@pytest.mark.parametrize("name", ["embedding_lookup", "embedding_bag", "row_sparse", "lazy"])
+def test_an_export_for_all_platforms_runs_on_this_one(name):
+    arrays = normal(0, *TABLE.shape), normal(1, *ROWS.shape), integers(2, 99, *IDS.shape)
+    function = jax.jit(lambda *arrays: jax.tree.leaves(OPS[name](*arrays)))
+    exported = jax.export.export(function, platforms=PLATFORMS)(*arrays)
+    with jax.disable_jit():
+        expected = function(*arrays)
+    assert_close(exported.call(*arrays), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_host_callback_would_be_noticed():

@@ -153,10 +153,9 @@ def _is_split(axes: Any) -> bool:
     return axes.num_devices > 1
 
 
-def _lower(
-    kernel: Kernel, cpu: bool, context: Any, *operands: ir.Value, **params: Any
-) -> Sequence[ir.Value]:
+def _lower(kernel: Kernel, context: Any, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
     module, avals = context.module_context, context.avals_in
+    cpu = list(context.platforms or module.platforms) == ["cpu"]
     target = Target(cpu, _is_split(module.axis_context))
     form = _sharded_form(kernel, avals, operands, params) if target.split else None
     # An export may run where this library is not installed.
@@ -173,7 +172,6 @@ for _kernel in (
     *(take_rows_p, add_rows_p, set_rows_p, zero_padding_p, launch_p),
     *(group_spread_p, sum_spread_p, queue_p),
 ):
-    mlir.register_lowering(_kernel, partial(_lower, _kernel, False), cacheable=False)
-    mlir.register_lowering(_kernel, partial(_lower, _kernel, True), "cpu", cacheable=False)
+    mlir.register_lowering(_kernel, partial(_lower, _kernel), cacheable=False)
 for _kernel in keep_p, touched_p, cover_p:
     mlir.register_lowering(_kernel, mlir.lower_fun(promoting()(_kernel.plain)))
