@@ -2,11 +2,11 @@
 
 import runpy
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 
 class RowKernels(BuildHookInterface):
@@ -23,5 +23,9 @@ class RowKernels(BuildHookInterface):
             build_data["force_include"][str(library)] = library.relative_to(self.root).as_posix()
         build_data["pure_python"] = False
         # Loaded by ctypes, so one wheel serves every Python.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["tag"] = f"py3-none-{platform}"
+        build_data["tag"] = f"py3-none-{platform_tag()}"
+
+
+def platform_tag() -> str:
+    """The closest that pip accepts here. Only an audit of the library could promise manylinux."""
+    return next(tag for tag in platform_tags() if not tag.startswith(("manylinux", "musllinux")))

@@ -18,7 +18,7 @@ SOURCES = Path(__file__).parent / "cpu"
 
 # The library is built once for each of these, and picks one at run time.
 INSTRUCTIONS: dict[str, tuple[str, ...]] = {"portable": ()}
-if platform.machine() == "x86_64":
+if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTIONS["avx2"] = "-mavx2", "-mf16c"
     INSTRUCTIONS["avx512"] = (
         "-mavx512bw",

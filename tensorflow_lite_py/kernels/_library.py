@@ -26,7 +26,8 @@ def load_library() -> Library:
     if not library_path("portable").exists():
         return _plain(f"the C++ library was not built. {_REINSTALL}")
     try:
-        return register(_text(_open("portable").tfl_best_instructions))
+        best = _text(_open("portable").tfl_best_instructions)
+        return register(best if library_path(best).exists() else "portable")
     except OSError as error:
         return _plain(f"the C++ library does not load ({error}). {_REINSTALL}")
     except jax.errors.JaxRuntimeError as error:

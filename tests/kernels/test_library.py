@@ -1,6 +1,8 @@
 """Loading the library, doing without it, and what needs a process of its own."""
 
 import os
+import platform
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import optax
 import pytest
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.kernels import _library, _lowering
+from tensorflow_lite_py.kernels import _build, _library, _lowering
 from tests.recommender_step import make_step, random_tables, triples
 from tests.support import assert_close, needs_cpu
 
@@ -61,6 +63,18 @@ def test_a_stale_or_refused_library_is_explained(native, explained, monkeypatch)
     assert "plain JAX, because this JAX refuses the C++ library (incompatible" in explained()
     monkeypatch.setattr(_library, "source_digest", lambda: "edited since")
     assert "does not load (it was built from other sources)" in explained()
+
+
+@pytest.mark.parametrize(("machine", "count"), [("AMD64", 3), ("amd64", 3), ("arm64", 1)])
+def test_every_name_for_x86_gets_the_wide_vectors(monkeypatch, machine, count):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert len(runpy.run_path(_build.__file__)["INSTRUCTIONS"]) == count
+
+
+def test_the_portable_build_serves_if_it_is_the_only_one(native, explained, monkeypatch, tmp_path):
+    (tmp_path / "portable").symlink_to(_build.library_path("portable"))
+    monkeypatch.setattr(_library, "library_path", tmp_path.joinpath)
+    assert "native C++ (portable)" in explained()
 
 
 def python(script, *arguments, **environment):
@@ -112,3 +126,28 @@ print(len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self") else os.
 """
     (few, few_threads), (many, many_threads) = (python(script, NPROC=n).split() for n in "17")
     assert few == many and int(few_threads) < int(many_threads)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps_rollup"), reason="reads Linux's counts")
+@pytest.mark.parametrize("steps_before_the_fork", [0, 4])
+def test_a_table_stays_shared_with_a_forked_worker(native, steps_before_the_fork):
+    script = """
+import os, sys, time, jax, jax.numpy as jnp, tensorflow_lite_py as tfl
+table, ids = jnp.ones((2**20, 64)).block_until_ready(), jnp.arange(128) * 8191
+step = jax.jit(lambda t: t + tfl.IndexedSlices(t[ids], ids, t.shape), donate_argnums=0)
+step = step.lower(table).compile()
+
+def train(steps):
+    global table
+    for _ in range(steps):
+        table = step(table).block_until_ready()
+        time.sleep(0.3)  # pages are moved twice a second at most
+
+train(int(sys.argv[1]))
+read, write = os.pipe()
+if not os.fork():
+    os.close(write), os.read(read, 1), os._exit(0)
+train(4)
+print(*(x.split()[1] for x in open("/proc/self/smaps_rollup") if x.startswith("Shared_Dirty:")))
+"""
+    assert int(python(script, steps_before_the_fork)) > 256 * 1024

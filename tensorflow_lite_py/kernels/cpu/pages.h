@@ -13,7 +13,9 @@
 #include "plan.h"
 
 #if defined(__linux__)
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace tfl {
@@ -40,6 +42,24 @@ inline bool SystemAllowsHugePages() {
   return setting.find("[never]") == std::string::npos;
 }
 
+// After a fork, parent and child share each page that neither has written. Moving such a table
+// would give the parent a second copy. If none of a few pages is shared, few can be.
+inline bool MayBeShared(const Rows& table) {
+  constexpr int64_t kSamples = 128;
+  constexpr uint64_t kPresent = uint64_t{1} << 63, kExclusive = uint64_t{1} << 56;
+  const int file = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (file < 0) return true;
+  bool shared = false;
+  for (int64_t i = 0; i < kSamples && !shared; ++i) {
+    uintptr_t address = reinterpret_cast<uintptr_t>(table.data + i * (table.bytes() / kSamples));
+    uint64_t flags = 0;
+    shared = pread(file, &flags, sizeof flags, address / getpagesize() * sizeof flags) < 0 ||
+             (flags & (kPresent | kExclusive)) == kPresent;
+  }
+  close(file);
+  return shared;
+}
+
 // A table's pages exist already, so moving it is a copy. That pays if the same buffer comes back,
 // as a donated one does. An address may pass to a new table unseen, so it is tried again from time
 // to time, which is nearly free if nothing is left to move.
@@ -60,8 +80,10 @@ inline void UseHugePagesForTable(const Rows& table) {
   const Clock::time_point start = Clock::now();
   auto [entry, is_new] = tries.try_emplace(table.data, Tries{start, {}});
   if (is_new || start < entry->second.next) return;
-  Advise(table.data, table.bytes(), MADV_HUGEPAGE);
-  Advise(table.data, table.bytes(), kCollapse);
+  if (!MayBeShared(table)) {
+    Advise(table.data, table.bytes(), MADV_HUGEPAGE);
+    Advise(table.data, table.bytes(), kCollapse);
+  }
   // Two costly tries in a row mean that moving does not last, so it gets a small share of the time.
   const Clock::duration cost = Clock::now() - start;
   const Clock::duration pause = 20 * std::min(cost, entry->second.last_cost);
