@@ -13,14 +13,15 @@ from .._arrays import (
     PyTree,
     as_floats,
     check_not_negative,
+    is_compiling,
     promoting,
     squared_magnitude,
     summing_dtype,
     widen,
 )
-from ..kernels import fuse, per_row, set_rows, take_rows, zero_padding
-from ..sparse._indexed_slices import Gradient, from_summands, is_batched, is_sparse, summands
-from ..sparse._summands import Summands
+from ..kernels import per_row
+from ..sparse._indexed_slices import Gradient, is_batched, is_sparse
+from ._sparse import sparse
 
 
 class SparseAdagradState(NamedTuple):
@@ -106,51 +107,37 @@ def sparse_adagrad(
                 )
             return gradient
 
-        structure: jax.tree_util.PyTreeDef
-        leaves, structure = jax.tree.flatten_with_path(
-            updates, is_leaf=lambda leaf: leaf is None or is_sparse(leaf)
+        gradients = jax.tree.map_with_path(checked, updates, state.sum_of_squares, is_leaf=_is_leaf)
+        updates, accumulators = (_update if is_compiling() else _compiled_update)(
+            gradients, state.sum_of_squares, rate=rate, eps=eps, update_slots=update_slots
         )
-        accumulators = structure.flatten_up_to(state.sum_of_squares)
-        results = [checked(*leaf, acc) for leaf, acc in zip(leaves, accumulators, strict=True)]
-        tables = {}
-        for i, gradient in enumerate(results):
-            if is_sparse(gradient):
-                tables[i] = accumulators[i], summands(gradient)
-            elif gradient is not None:
-                accumulators[i], results[i] = _step(
-                    accumulators[i], gradient, rate, eps, update_slots
-                )
-        for i, (accumulator, update) in _step_tables(tables, rate, eps, update_slots).items():
-            accumulators[i], results[i] = accumulator, from_summands(update)
-        updates, accumulators = (jax.tree.unflatten(structure, x) for x in (results, accumulators))
         return updates, SparseAdagradState(optax.safe_increment(state.count), accumulators)
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
 
 
-@partial(jax.jit, static_argnames="update_slots")
-def _step_tables(
-    tables: dict[int, tuple[jax.Array, Summands]],
-    rate: ArrayLike,
-    eps: ArrayLike,
-    update_slots: bool,
-) -> dict[int, tuple[jax.Array, Summands]]:
-    """For each accumulator and gradient, the new accumulator and the update."""
+def _is_leaf(x: object) -> bool:
+    return x is None or is_sparse(x)
 
-    def step(accumulator: jax.Array, gradient: Summands) -> tuple[jax.Array, Summands]:
-        ids = (merged := gradient.merge()).ids
-        sums, rows = _step(take_rows(accumulator, ids), merged.values, rate, eps, update_slots)
-        rows = zero_padding(ids, rows.astype(gradient.terms[0].rows.dtype), len(accumulator))
-        accumulator = set_rows(accumulator, ids, sums) if update_slots else accumulator
-        return accumulator, merged.with_values(rows)
 
-    return fuse(lambda: {i: step(*table) for i, table in tables.items()})()
+def _dense_update(gradients: PyTree, sums: PyTree, _: None, **settings: Any) -> PyTree:
+    structure: jax.tree_util.PyTreeDef
+    leaves, structure = jax.tree.flatten(gradients, _is_leaf)
+    pairs = zip(leaves, structure.flatten_up_to(sums), strict=True)
+    results = [(None, own) if x is None else _step(x, own, **settings) for x, own in pairs]
+    return tuple(structure.unflatten(x[i] for x in results) for i in range(2))
+
+
+_update = sparse(
+    optax.GradientTransformationExtraArgs(optax.init_empty_state, _dense_update)
+).update
+_compiled_update = jax.jit(_update, static_argnames="update_slots")
 
 
 @partial(jax.jit, static_argnames="update_slots")
 @promoting()
 def _step(
-    sums: jax.Array, gradient: jax.Array, rate: ArrayLike, eps: ArrayLike, update_slots: bool
+    gradient: jax.Array, sums: jax.Array, rate: ArrayLike, eps: ArrayLike, update_slots: bool
 ) -> tuple[jax.Array, jax.Array]:
     wide = widen(gradient)
     if update_slots:
@@ -159,7 +146,7 @@ def _step(
             squares = squares.mean(tuple(range(1, wide.ndim)))
         sums += squares.astype(sums.dtype)
     roots = jnp.where(sums > 0, jnp.sqrt(sums + eps), jnp.inf)
-    return sums, (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype)
+    return (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype), sums
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from ..._arrays import vary_alike
 from ..._jaxprs import avals_of, bind, in_aval, out_aval
 from ..._primitives import ADDS
+from ...kernels import Term
 from .._forms import (
     Form,
     Part,
@@ -100,7 +101,11 @@ def convert(interpreter: Interpreter, eqn: JaxprEqn, x: Value) -> Results:
     parts = x.parts
     if parts and aval.dtype.itemsize <= old_dtype.itemsize:  # round each sum, not its terms
         parts = (interpreter.evaluator.merged_part(x),)
-    return [Rows(aval, tuple(part.map(lambda rows: rows.astype(aval.dtype)) for part in parts))]
+
+    def cast(term: Term) -> Term:  # a bag keeps its one row
+        return dataclasses.replace(term, rows=term.rows.astype(aval.dtype))
+
+    return [Rows(aval, tuple(Part(slots, tuple(map(cast, terms))) for slots, terms in parts))]
 
 
 @rule_for(lax.bitcast_convert_type_p)
