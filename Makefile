@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and remakes it when what is installed changes.
 PYTHON ?= python3
 VENV ?= .venv
-CPP = $(wildcard tensorflow_lite_py/kernels/cpu/*.h tensorflow_lite_py/kernels/cpu/*.cc)
+CPP = $(wildcard tensorflow_lite_py/kernels/backends/cpu/*.h tensorflow_lite_py/kernels/backends/cpu/*.cc)
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo docs test lint parity bench sanitize h100 gpu
@@ -23,7 +23,7 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
-	$(VENV)/bin/python tensorflow_lite_py/kernels/_build.py -Werror
+	$(VENV)/bin/python tensorflow_lite_py/kernels/backends/cpu/_build.py -Werror
 
 parity: $(VENV)/has-parity
 	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal tests/parity
@@ -36,22 +36,46 @@ bench: $(VENV)/has-bench
 sanitize: $(VENV)/has-test
 	rm -rf out/sanitized && mkdir -p out/sanitized
 	cp -r tensorflow_lite_py tests pyproject.toml out/sanitized
-	cd out/sanitized && CXX=g++ $(abspath $(VENV))/bin/python tensorflow_lite_py/kernels/_build.py \
+	cd out/sanitized && CXX=g++ $(abspath $(VENV))/bin/python tensorflow_lite_py/kernels/backends/cpu/_build.py \
 	  -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	cd out/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	  $(abspath $(VENV))/bin/python $(PYTEST) --capture=sys -k "not (xla or accelerator or avx2)" \
+	  $(abspath $(VENV))/bin/python $(PYTEST) --capture=sys -k "not (without_library or accelerator or avx2)" \
 	  tests/kernels/test_forms.py tests/kernels/test_library.py::test_installing_built_the_library
 
 # Compiles for the card, which it does not need.
 h100: $(VENV)/has-h100
 	JAX_PLATFORMS=cpu $(VENV)/bin/python $(PYTEST) tests/h100
 
-# Needs an NVIDIA card, and fails without one.
-gpu: $(VENV)/has-gpu
-	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python $(PYTEST) tests/kernels tests/sparse \
-	  tests/optimizers/test_adagrad.py tests/optimizers/test_lazy.py tests/autodiff/test_row_sparse.py
-	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python -m benchmarks training
+# Needs an NVIDIA card, and fails without one. If $(PYTHON) has a CUDA JAX, it runs on that, from the
+# source tree, and installs nothing. Each part is a target, meant to take under ten minutes.
+# To rehearse on a CPU: make gpu GPU_PYTHON=path/to/python PLATFORMS=cpu BATCHES=256
+GPU_PYTHON ?= $(shell $(PYTHON) -c 'import jax_plugins, pkgutil; \
+  assert any("cuda" in x.name for x in pkgutil.iter_modules(jax_plugins.__path__))' 2>/dev/null \
+  && echo $(PYTHON))
+PLATFORMS ?= cuda,cpu
+OUT ?= out
+ON_GPU = JAX_PLATFORMS=$(PLATFORMS) $(or $(GPU_PYTHON),$(VENV)/bin/python)
+GPU_TESTS = gpu-kernels gpu-lookups gpu-optimizers gpu-steps gpu-lazy
+GPU_TIMINGS = gpu-main gpu-adam gpu-bags gpu-tables
+.PHONY: gpu-python $(GPU_TESTS) $(GPU_TIMINGS)
+
+gpu: $(GPU_TESTS) $(GPU_TIMINGS)
+
+gpu-kernels: TESTS = tests/kernels --ignore tests/kernels/test_library.py
+gpu-lookups: TESTS = tests/sparse --ignore tests/sparse/test_keys.py
+gpu-optimizers: TESTS = tests/optimizers
+gpu-steps: TESTS = tests/autodiff/test_row_sparse.py tests/autodiff/test_grad.py
+gpu-lazy: TESTS = tests/autodiff/test_lazy_steps.py
+$(GPU_TESTS): gpu-python
+	$(ON_GPU) $(PYTEST) $(TESTS)
+
+$(GPU_TIMINGS): gpu-%: gpu-python
+	$(ON_GPU) -m benchmarks.card $* --out $(OUT) $(if $(BATCHES),--batches $(BATCHES))
+
+gpu-python:
+	$(if $(GPU_PYTHON),,$(MAKE) $(VENV)/has-gpu)
+	$(ON_GPU) -c 'import jax; print("JAX", jax.__version__, "on", jax.devices()[0].device_kind)'
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -11,7 +11,9 @@ from packaging.tags import platform_tags
 
 class RowKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        kernels = runpy.run_path(str(Path(self.root, "tensorflow_lite_py/kernels/_build.py")))
+        kernels = runpy.run_path(
+            str(Path(self.root, "tensorflow_lite_py/kernels/backends/cpu/_build.py"))
+        )
         try:
             libraries = kernels["build"]()
         except (OSError, subprocess.CalledProcessError) as error:

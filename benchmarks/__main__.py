@@ -1,20 +1,14 @@
 """Runs the benchmarks, and writes their figures as JSON and as a chart."""
 
 import argparse
-import dataclasses
-import importlib.metadata
-import json
 import multiprocessing
 import os
-import platform
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import jax
 from matplotlib.figure import Figure
 
-from benchmarks.harness import WRAPPED, Result, run_suite
-from tensorflow_lite_py import kernels
+from benchmarks.harness import WRAPPED, Result, run_suite, write_figures
 
 SUITES = [
     "training",
@@ -30,21 +24,7 @@ SUITES = [
     "pooling",
     "eager",
 ]
-PACKAGES = {"jax", "optax", "flax", "keras", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
-PACKAGES |= {"faiss_cpu", "torchrec"}
 PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2", "JAX refs": "#9c755f"}
-
-
-def setting() -> dict[str, object]:
-    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
-    return {
-        "device": jax.devices()[0].device_kind,
-        "kernels": kernels.describe(),
-        "cores": os.cpu_count(),
-        "machine": platform.machine(),
-        "python": platform.python_version(),
-        "versions": {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
-    }
 
 
 def draw(results: list[Result], path: Path) -> None:
@@ -78,9 +58,7 @@ def main() -> None:
     ) as pool:
         results = dict(zip(suites, pool.map(run_suite, suites), strict=True))
 
-    flags.out.mkdir(parents=True, exist_ok=True)
-    figures = {name: list(map(dataclasses.asdict, found)) for name, found in results.items()}
-    (flags.out / "benchmarks.json").write_text(json.dumps(setting() | figures, indent=1) + "\n")
+    write_figures(flags.out / "benchmarks.json", results)
     if "training" in results:
         draw(results["training"], flags.out / "benchmarks.png")
     print(f"Wrote the figures to {flags.out}")

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps
 from benchmarks.harness import OURS, Result, cpu_peer, in_processes, race, report
-from benchmarks.training import IDS, MIXED_TABLES
-from benchmarks.work import LEARNING_RATE, Work
+from benchmarks.training import IDS
+from benchmarks.work import LEARNING_RATE, MIXED_TABLES, Work
 
 Step = Callable[[int], float]
 

@@ -18,22 +18,24 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from benchmarks.jax_steps import make_step
 from benchmarks.work import LEARNING_RATE, Table, Work
-from tensorflow_lite_py.kernels import _exchange
+from tensorflow_lite_py.kernels.mesh import _exchange
 
 _COLLECTIVE = (
     r"= (\(.*?\)|\S+) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
 )
 
 
+def bytes_in(types: str) -> int:
+    """Of the arrays that this part of an HLO instruction names."""
+    return sum(
+        int(bits or 8) // 8 * math.prod(int(size) for size in shape.split(",") if size)
+        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
+    )
+
+
 def collectives(compiled: Any) -> list[int]:
     """The bytes in each collective's result, on one device. One in a loop counts once."""
-    return [
-        sum(
-            int(bits or 8) // 8 * math.prod(int(size) for size in shape.split(",") if size)
-            for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
-        )
-        for result in re.findall(_COLLECTIVE, compiled.as_text())
-    ]
+    return list(map(bytes_in, re.findall(_COLLECTIVE, compiled.as_text())))
 
 
 def exchanged_bytes(compiled: Any) -> int:

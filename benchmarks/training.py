@@ -8,17 +8,9 @@ import optax
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps, peer_steps
 from benchmarks.harness import OURS, WRAPPED, Contender, Result, race
-from benchmarks.work import LEARNING_RATE, Table, Work
+from benchmarks.work import BAGS, LEARNING_RATE, MIXED_TABLES, Work
 
 IDS = "Zipf", "uniform"
-MIXED_TABLES = tuple(
-    Table(rows, 16, lookups, bag=True)
-    for rows, lookups in zip(
-        [10**6] * 4 + [10**5] * 6 + [10**4] * 6 + [1000] * 5 + [100] * 5,
-        [20, 5, 1, 1, 10, 5, 3, 1, 1, 1, 5, 3, 2, 1, 1, 1, 3, 2, 1, 1, 1, 2, 1, 1, 1, 1],
-        strict=True,
-    )
-)
 
 
 def race_steps(title: str, entrants: dict[str, Contender | None], **options: int) -> Result:
@@ -72,7 +64,7 @@ def lazy_adam(work: Work, ids: str) -> Result:
 
 
 def bags(work: Work, ids: str) -> Result:
-    work = replace(work, tables=(Table(10**6, lookups=20, bag=True), Table(10**6, lookups=2)))
+    work = replace(work, tables=BAGS)
     return race_steps(f"Bags of 20, {ids} ids", both_routes(work) | peers(work))
 
 

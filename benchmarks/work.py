@@ -17,6 +17,17 @@ class Table:
     bag: bool = False  # they are summed into one
 
 
+BAGS = Table(10**6, lookups=20, bag=True), Table(10**6, lookups=2)
+MIXED_TABLES = tuple(
+    Table(rows, 16, lookups, bag=True)
+    for rows, lookups in zip(
+        [10**6] * 4 + [10**5] * 6 + [10**4] * 6 + [1000] * 5 + [100] * 5,
+        [20, 5, 1, 1, 10, 5, 3, 1, 1, 1, 5, 3, 2, 1, 1, 1, 3, 2, 1, 1, 1, 2, 1, 1, 1, 1],
+        strict=True,
+    )
+)
+
+
 @dataclass(frozen=True)
 class Work:
     """Lookups, a loss, the backward pass and Adagrad.

@@ -47,6 +47,17 @@ def x64():
         yield
 
 
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """The CPU runs what a GPU or a TPU would."""
+    from tensorflow_lite_py.kernels.backends import BACKENDS
+
+    jax.clear_caches()
+    monkeypatch.delitem(BACKENDS, "cpu")
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(autouse=True)
 def compile_quickly(request):
     """LLVM's optimiser takes most of the suite's time, and changes no buffer or fusion.

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ ROOT = Path(tfl.__file__).parent
 # Lowest first. A module belongs to the longest name that it starts with.
 LAYERS = """
     _arrays _hashing _splices _jaxprs _primitives _drafts _optional _moved
-    kernels _norms sparse ops metrics sampling losses
-    autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._shadow
+    kernels.primitives kernels.fusion kernels.backends.base kernels.backends.xla
+    kernels.backends.accelerator kernels.backends.cpu kernels.mesh kernels.backends kernels
+    _norms sparse ops metrics sampling losses
+    autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._sparsity_patterns
     autodiff._traffic autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
     autodiff._pullback autodiff._grad
     autodiff._steps autodiff._speed_up autodiff.explain autodiff._row_sparse
@@ -58,6 +61,28 @@ def test_imports_point_down_the_layers():
 def test_there_is_no_circle():
     order = graphlib.TopologicalSorter({module: own_imports(module) for module in FILES})
     assert set(order.static_order()) == set(FILES)
+
+
+def test_the_mesh_knows_no_back_end():
+    found = {x for module in FILES if ".mesh." in module for x in own_imports(module)}
+    assert {x for x in found if "backends" in x} == {"kernels.backends.base"}
+
+
+def test_only_the_back_ends_ask_for_the_platform():
+    asks = r'default_(backend|export_platform)|platform_dependent|\.platform\b|"(cpu|gpu|cuda|tpu)"'
+    found = {module for module, path in FILES.items() if re.search(asks, path.read_text())}
+    assert {".".join(module.split(".")[:2]) for module in found} == {"kernels.backends"}
+
+
+def test_the_kernels_are_used_through_their_package():
+    outside = (module for module in FILES if not module.startswith("kernels"))
+    assert [(m, x) for m in outside for x in own_imports(m) if x.startswith("kernels.")] == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in FILES.values())
+    names = [x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1 and name[0] != "_"} == set()
 
 
 def test_one_module_inspects_the_stack():

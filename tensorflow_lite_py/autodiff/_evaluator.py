@@ -29,6 +29,10 @@ class Selection:
     def ids(self) -> jax.Array:
         return self.slots.ids
 
+    @property
+    def at_home(self) -> jax.Array | None:
+        return self.slots.spread.at_home if self.slots.spread else None
+
     def covers(self, support: Iterable[Slots]) -> bool:
         return all(slots is self.slots or slots in self.owners for slots in support)
 
@@ -129,7 +133,7 @@ class Evaluator:
                 for operand, by_row in zip(value.operands, value.by_row, strict=True)
             ]
             return value.on_rows(selection.ids, *operands)
-        return kernels.take_rows(self.whole(value), selection.ids)
+        return kernels.take_rows(self.whole(value), selection.ids, selection.at_home)
 
     def _compute_whole(self, value: Form) -> jax.Array:
         if isinstance(value, Running):
@@ -159,16 +163,20 @@ class Evaluator:
         if patch.addend is None:
             # Even a cast that only drops a weak type would hide from `fuse` that the table is read.
             table = table if table.dtype == rows.dtype else table.astype(rows.dtype)
-            return kernels.set_rows(table, selection.ids, rows).astype(rows.dtype)
+            return kernels.set_rows(table, selection.ids, rows, selection.at_home).astype(
+                rows.dtype
+            )
         subtracts = patch.eqn.primitive is lax.sub_p
-        return kernels.add_rows(table, selection.ids, -rows if subtracts else rows)
+        return kernels.add_rows(
+            table, selection.ids, -rows if subtracts else rows, selection.at_home
+        )
 
 
 def densify(rows: Rows) -> jax.Array:
     if not rows.parts:
         return zeros(rows.aval)
     merged = rows.summands().merge()
-    return kernels.add_rows(zeros(rows.aval), merged.ids, merged.values)
+    return kernels.add_rows(zeros(rows.aval), merged.ids, merged.values, merged.at_home)
 
 
 def _distinct(support: Sequence[Slots], height: int) -> Selection:
@@ -183,11 +191,9 @@ def _distinct(support: Sequence[Slots], height: int) -> Selection:
         else x.ids
         for x in support
     ]
-    groups = kernels.group_spread(joined := kernels.join_slots(ids), height, spread)
+    groups, merged = kernels.group_spread(kernels.join_slots(ids), height, spread)
     owners = zip(support, kernels.part_slots(groups.owners, list(map(len, ids))), strict=True)
-    return Selection(
-        Slots(groups.ids, True, spread and spread.merged(joined)), dict(owners), spread
-    )
+    return Selection(Slots(groups.ids, True, merged), dict(owners), spread)
 
 
 def _sum_parts(value: Rows, selection: Selection) -> jax.Array:

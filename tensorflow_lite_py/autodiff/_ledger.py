@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from .._jaxprs import Site
 from ._forms import Slots
 
-Key = tuple[int, ...]  # of a site, the same in every run of the pass
+Key = tuple[int, ...]  # names a call site, and stays the same when the pass runs again
 
 
 def key_of(site: Site) -> Key:

@@ -23,7 +23,7 @@ def pull_back(
     """`wants_rows` is asked about each gradient that could be sparse, given its position."""
     given = [LOOKUPS if is_sparse(x) else Reach() for x in inputs]
     reaches, spelled = Reaches(backward, given).outputs, plainly_spelled(backward)
-    if spelled is not backward:  # fixed rows now look like any others
+    if spelled is not backward:  # respelled, fixed rows look like any other lookup
         pairs = zip(reaches, Reaches(spelled, given).outputs, strict=True)
         reaches = [written if written.partial else plain for written, plain in pairs]
     sparse = [

@@ -160,7 +160,7 @@ def _after(eqn: JaxprEqn, operands: list[Reach]) -> Reach:
         if (axis := operands[0].counts) is not None:
             return Reach(counts=places[axis])
         return operands[0].moved(places[a] for a in operands[0].axes)
-    if op in _MAKE_ROWS or (op is kernels.touched_p and params["shadow"]):
+    if op in _MAKE_ROWS or (op is kernels.touched_p and params["pattern"]):
         return LOOKUPS
     if op is kernels.keep_p:
         return _joined(operands[1:])

@@ -27,11 +27,7 @@ from .rules._lazy import is_mask
 from .rules._stacks import Stack, stacks_in, with_stacks
 
 _Operands = Sequence[jax.Array | Summands]
-_FUSED = {
-    kernels.launch_p,
-    kernels.spread_bags_p,
-    *kernels.WRITES,
-}  # the pass always speeds these up
+_ALWAYS_GAIN = {kernels.launch_p, kernels.spread_bags_p, *kernels.WRITES}  # from the pass
 
 
 def rewrite(
@@ -52,7 +48,8 @@ def rewrite(
     inner, constants = opened(jaxpr)
     rules: Mapping[Primitive, Rule] = RULES
     if not all(isinstance(var.aval, ShapedArray) for var in (*inner.constvars, *inner.invars)):
-        rules = {op: rule for op, rule in RULES.items() if op not in CUSTOM_CALLS}  # see below
+        # Opening a custom call needs the `custom_jvp` below, which cannot take a ref.
+        rules = {op: rule for op, rule in RULES.items() if op not in CUSTOM_CALLS}
     equations = [eqn for eqn in nested_equations(jaxpr) if eqn.primitive in rules]
     allowed = may_be_sparse or [False] * len(inner.outvars)
     sparse: list[Any] = [*filter(is_sparse, arguments), *compress(avals_of(inner.outvars), allowed)]
@@ -61,7 +58,7 @@ def rewrite(
         return jaxpr_as_fun(jaxpr)(*arguments)
     rules = with_stacks(rules) if stacks else rules
     is_masked = any(map(is_mask, equations))
-    can_be_plain = not any(map(is_sparse, arguments)) and _FUSED.isdisjoint(
+    can_be_plain = not any(map(is_sparse, arguments)) and _ALWAYS_GAIN.isdisjoint(
         x.primitive for x in equations
     )
 
@@ -91,7 +88,7 @@ def rewrite(
             return kernels.run_fused(traced)
 
     # Inlining a custom_jvp or custom_vjp call loses its rule. So whoever differentiates the
-    # rewritten program gets the derivative of the original one. A ref could not enter this.
+    # rewritten program gets the derivative of the original one.
     def original(constants: Sequence[jax.Array], operands: _Operands) -> _Operands:
         dense = [from_summands(x).to_dense() if isinstance(x, Summands) else x for x in operands]
         outputs = jax.core.eval_jaxpr(inner, constants, *dense)

@@ -1,4 +1,4 @@
-"""What `row_sparse` runs in place of a step, and so what `explain` reads."""
+"""What `row_sparse` and `explain` share: a step's masked program, and the mark on its wrapper."""
 
 import inspect
 import weakref

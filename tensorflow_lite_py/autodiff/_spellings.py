@@ -17,7 +17,7 @@ from ..kernels import explicit_sharding, per_row
 from ._interpreter import is_cheaper_dense
 from ._products import bcoo_product, one_hot, one_hot_product
 from ._reach import Reaches
-from ._shadow import flattened
+from ._sparsity_patterns import flattened
 from .rules._indexing import row_access
 
 _FEW_ROWS = 64  # each is compared with every touched row's id

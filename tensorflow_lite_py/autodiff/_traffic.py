@@ -11,10 +11,9 @@ from .._jaxprs import AnyJaxpr, live_equations, opened
 from .._primitives import RELABELS
 from ..kernels import keep_p, needed_after_writes
 from ._reach import WRITES
-from ._shadow import flattened
+from ._sparsity_patterns import flattened
 from .rules._backgrounds import ELEMENTWISE
-from .rules._indexing import GATHERS
-from .rules._kernels import ROW_READS
+from .rules._indexing import READS
 
 _FUSED = {
     *ELEMENTWISE,
@@ -50,8 +49,8 @@ def _traffic(jaxpr: AnyJaxpr) -> int:
             reads = (behind.get(id(x), {id(x): size(x)}) for x in eqn.invars)
             behind[id(eqn.outvars[0])] = {key: n for own in reads for key, n in own.items()}
             continue
-        by_rows = op in (*GATHERS, *ROW_READS, *WRITES)
-        operands = eqn.invars[op in (*GATHERS, *ROW_READS) :]
+        by_rows = op in (*READS, *WRITES)
+        operands = eqn.invars[op in READS :]
         total += sum(map(build, operands))
         if op in ENCLOSING:
             bodies = [*map(_traffic, jaxprs_in_params(eqn.params))]

@@ -19,7 +19,6 @@ from .._arrays import Arrays, vary_alike, vary_over
 from .._jaxprs import bind, in_aval, live_equations, out_aval, trace, walk
 from .._primitives import CALLS, CUSTOM_CALLS, RELABELS
 from ..autodiff.rules._backgrounds import ELEMENTWISE
-from ..autodiff.rules._kernels import ROW_READS
 from ..eager.variables._staging import Staged
 from ._replicas import is_split, whole_type
 
@@ -109,7 +108,7 @@ def _run_on_shards(
                 return [Shard(sums, table.label)]
             return [vary_over(lax.psum(sums, axis), out_aval(eqn).manual_axis_type.varying)]
         only_first = not any(isinstance(x, Shard) for x in operands[1:])
-        if op in ROW_READS and only_first:
+        if op in kernels.READS and only_first:
             return [_read(eqn, table.rows, *operands[1:], axis=axis)]
         if op in kernels.WRITES and only_first and not out_aval(eqn).manual_axis_type.varying:
             ids = _in_shard(operands[1], len(table.rows), axis)

@@ -1,12 +1,17 @@
 """The row operations, as named primitives.
 
-Each has a plain JAX form, which defines it. `_lowering.py` alone picks a faster one, so no code
-that uses them needs to know the platform.
+Each has a plain JAX form, which defines it. A back end may compile it as something faster, so no
+code that uses them needs to know the platform.
 """
 
-from ._fusion import fuse, run_fused
-from ._hazards import needed_after_writes
-from ._ids import (
+from ._lowering import register_kernels
+from .backends import backend_for
+from .fusion._hazards import needed_after_writes
+from .fusion._launch import launch_p, ordered_after, with_operands
+from .fusion._partition import fuse, run_fused
+from .mesh._merge import gather_spread, group_spread, sum_spread, sum_spread_p
+from .mesh._spread import Spread
+from .primitives._ids import (
     MAX_HEIGHT,
     check_in_range,
     in_range,
@@ -18,35 +23,41 @@ from ._ids import (
     saturate_ids,
     usable,
 )
-from ._launch import launch_p, with_operands
-from ._lookups import bags_of, look_up, look_up_p, spread_bags_p, sum_bags, sum_bags_p
-from ._lowering import describe, writes_whole_table
-from ._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
-from ._primitive import Kernel, trace_form
-from ._rows import (
-    WRITES,
-    add_rows,
-    add_rows_p,
-    set_rows,
-    set_rows_p,
-    take_rows,
-    take_rows_p,
-    zero_padding,
+from .primitives._kernel import Kernel, trace_form
+from .primitives._lookups import (
+    READS,
+    bags_of,
+    look_up,
+    look_up_p,
+    spread_bags_p,
+    sum_bags,
+    sum_bags_p,
 )
-from ._sharding import (
-    axes_of,
+from .primitives._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
+from .primitives._pixels import computed_once, take_pixels
+from .primitives._rows import WRITES, add_rows, add_rows_p, set_rows, take_rows, zero_padding
+from .primitives._sharding import (
     explicit_sharding,
     gather_across,
-    lookup_sharding,
+    join_slots,
     on_mesh,
+    part_slots,
     replicated,
     row_axes,
     sharding_of,
     split_like,
     unsplit,
 )
-from ._spread import Spread, join_slots, part_slots
-from ._spread_merge import gather_spread, group_spread, sum_spread, sum_spread_p
-from ._squares import Axes, add_up, sum_squares, sum_squares_p
-from ._touched import Shadow, cover_p, keep, keep_p, listed, listed_rows, touched_p, touched_rows
-from ._xla import ordered_after
+from .primitives._squares import Axes, add_up, sum_squares, sum_squares_p
+from .primitives._touched import (
+    SparsityPattern,
+    cover_p,
+    keep,
+    keep_p,
+    listed,
+    listed_rows,
+    touched_p,
+    touched_rows,
+)
+
+register_kernels()

@@ -69,7 +69,7 @@ class Operand(NamedTuple):
         """Takes what broadcasts against the whole array, and fits it to `values`."""
         if self.slices is None or limit.ndim < len(self.shape) or len(limit) == 1:
             return limit
-        return split_like(take_rows(limit, self.slices.ids), self.slices.ids)
+        return split_like(take_rows(limit, self.slices.ids, self.slices.at_home), self.slices.ids)
 
     def rebuild(self, values: jax.Array) -> Any:
         if self.slices is None:

@@ -11,11 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._arrays import check_fits, concrete
-from . import _pooling_kernels as kernels
+from . import _pooling_reductions as reductions
 from ._pooling_boundaries import drawn_boundaries, seeded_boundaries
 from ._pooling_cells import Cuts, Grid
 
-Kernel = Callable[[jax.Array, Grid], jax.Array]
+PoolCells = Callable[[jax.Array, Grid], jax.Array]
 
 _SPATIAL_AXES = {"NHWC": (1, 2), "NCHW": (2, 3)}
 
@@ -76,7 +76,7 @@ def fractional_avg_pool(
     """
     seeds = _seeds(key, deterministic, seed, seed2)
     return _pool(
-        kernels.average, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
+        reductions.average, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
     )
 
 
@@ -110,12 +110,12 @@ def fractional_max_pool(
     """
     seeds = _seeds(key, deterministic, seed, seed2)
     return _pool(
-        kernels.maximum, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
+        reductions.maximum, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
     )
 
 
 def _pool(
-    kernel: Kernel,
+    reduce: PoolCells,
     x: ArrayLike,
     pooling_ratio: float | Sequence[float],
     key: jax.Array | None,
@@ -133,14 +133,14 @@ def _pool(
     lengths = tuple(images.shape[axis] for axis in axes)
     counts = _cell_counts(pooling_ratio, lengths, data_format)
     if seeds is None:
-        return _pool_drawn(kernel, images, key, axes, overlapping, counts, pseudo_random)
+        return _pool_drawn(reduce, images, key, axes, overlapping, counts, pseudo_random)
     boundaries = seeded_boundaries(*seeds, lengths, counts, pseudo_random)
-    return _pool_at(kernel, images, boundaries, axes, overlapping)
+    return _pool_at(reduce, images, boundaries, axes, overlapping)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "axes", "overlapping"))
+@functools.partial(jax.jit, static_argnames=("reduce", "axes", "overlapping"))
 def _pool_at(
-    kernel: Kernel,
+    reduce: PoolCells,
     x: jax.Array,
     boundaries: Sequence[jax.Array],
     axes: tuple[int, int],
@@ -149,15 +149,15 @@ def _pool_at(
     rows, cols = (
         Cuts(cuts, x.shape[axis], overlapping) for cuts, axis in zip(boundaries, axes, strict=True)
     )
-    output = kernel(jnp.moveaxis(x, axes, (1, 2)), Grid(rows, cols))
+    output = reduce(jnp.moveaxis(x, axes, (1, 2)), Grid(rows, cols))
     return FractionalPool(jnp.moveaxis(output, (1, 2), axes), *boundaries)
 
 
 @functools.partial(
-    jax.jit, static_argnames=("kernel", "axes", "overlapping", "counts", "pseudo_random")
+    jax.jit, static_argnames=("reduce", "axes", "overlapping", "counts", "pseudo_random")
 )
 def _pool_drawn(
-    kernel: Kernel,
+    reduce: PoolCells,
     x: jax.Array,
     key: jax.Array,
     axes: tuple[int, int],
@@ -167,7 +167,7 @@ def _pool_drawn(
 ) -> FractionalPool:
     lengths = tuple(x.shape[axis] for axis in axes)
     boundaries = drawn_boundaries(key, lengths, counts, pseudo_random)
-    return _pool_at(kernel, x, boundaries, axes, overlapping)
+    return _pool_at(reduce, x, boundaries, axes, overlapping)
 
 
 def _as_images(x: ArrayLike, data_format: str) -> jax.Array:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+
+from ..kernels import computed_once, take_pixels
 
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
 Offset = jax.Array | int
@@ -110,7 +111,7 @@ class Grid:
         def read(row_offset: Offset, col_offset: Offset) -> jax.Array:
             row, row_mask = self.rows.members(row_offset)
             col, col_mask = self.cols.members(col_offset)
-            terms = term(take(x, row, col), self.position(row_offset, col_offset))
+            terms = term(take_pixels(x, row, col), self.position(row_offset, col_offset))
             return _masked(terms, row_mask, col_mask) if summing else terms
 
         height, width = self.rows.widest, self.cols.widest
@@ -135,45 +136,6 @@ class Grid:
             for (row, row_mask), (col, col_mask) in holders
         )
         return computed_once(functools.reduce(jnp.add, shares))
-
-
-def take(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
-    """`x[:, rows[:, None], cols]`, as a batched gather.
-
-    XLA moves a gather's indexed axes to the front, which costs a transposed copy unless the batch
-    axis is one of them.
-    """
-    pixels = jnp.stack(jnp.meshgrid(rows, cols, indexing="ij"), axis=-1)
-    layout = jax.typeof(x).sharding
-    pixels = jnp.broadcast_to(
-        pixels,
-        (x.shape[0], *pixels.shape),
-        out_sharding=layout.update(spec=PartitionSpec(layout.spec[0])) if layout.spec[0] else None,
-    )
-    dimensions = lax.GatherDimensionNumbers(
-        offset_dims=(3,),
-        collapsed_slice_dims=(1, 2),
-        start_index_map=(1, 2),
-        operand_batching_dims=(0,),
-        start_indices_batching_dims=(0,),
-    )
-    return lax.gather(
-        x,
-        pixels,
-        dimensions,
-        (jax.core.min_dim(x.shape[0], 1), 1, 1, x.shape[3]),
-        mode="promise_in_bounds",
-    )
-
-
-def computed_once(x: jax.Array) -> jax.Array:
-    """`x`, through a gather that moves nothing.
-
-    XLA repeats cheap arithmetic in each consumer, but never a gather. Given two consumers of a
-    bare fold, it would store every gather behind it. JAX 0.10's CPU compiler fuses straight through
-    an optimization barrier.
-    """
-    return take(x, *(jnp.arange(length, dtype=jnp.int32) for length in x.shape[1:3]))
 
 
 def _uncut(length: int) -> Cuts:

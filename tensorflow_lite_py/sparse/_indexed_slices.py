@@ -381,7 +381,7 @@ def _to_dense(parts: Summands, shape: tuple[int, ...]) -> jax.Array:
 def _add_to_dense(dense: jax.Array, parts: Summands) -> jax.Array:
     def add(dense: jax.Array, parts: Summands) -> jax.Array:
         merged = parts.merge()
-        return kernels.add_rows(dense, merged.ids, merged.values)
+        return kernels.add_rows(dense, merged.ids, merged.values, merged.at_home)
 
     dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
     return kernels.fuse(_over_batch(add, parts.ids))(dense, parts)

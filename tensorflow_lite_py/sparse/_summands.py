@@ -29,6 +29,10 @@ class Summands:
     def values(self) -> jax.Array:
         return joined_values(self.terms)
 
+    @property
+    def at_home(self) -> jax.Array | None:
+        return self.spread.at_home if self.spread else None
+
     def with_values(self, values: jax.Array) -> Summands:
         return replace(self, terms=(Term(values),))
 
@@ -36,11 +40,9 @@ class Summands:
         """The same array with distinct ids, and their sums in at least float32."""
         if self.merged:
             return self.with_values(widen(self.values))
-        ids, owners = group_spread(self.ids, self.shape[0], self.spread)
+        (ids, owners), spread = group_spread(self.ids, self.shape[0], self.spread)
         sums = sum_spread(owners, self.terms, len(ids), self.spread)
-        return Summands(
-            ids, (Term(sums),), self.shape, True, self.spread and self.spread.merged(self.ids)
-        )
+        return Summands(ids, (Term(sums),), self.shape, True, spread)
 
     def gathered(self) -> Summands:
         """The same array, with every slot on every device."""

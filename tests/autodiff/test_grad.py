@@ -2,7 +2,6 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import pytest
 from flax import nnx
@@ -25,7 +24,7 @@ def nnx_embed(table, ids):
 
 
 def keras_embed(table, ids):
-    layer = keras.layers.Embedding(*table.shape)
+    layer = pytest.importorskip("keras").layers.Embedding(*table.shape)
     with jax.ensure_compile_time_eval():
         layer.build()
     return layer.stateless_call([table], [], ids)[0]

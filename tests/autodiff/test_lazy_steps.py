@@ -544,7 +544,7 @@ def test_strict_refuses_a_step_that_is_only_given_its_gradient():
 
 
 def test_sharded_tables():
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "rows")
     state = tuple(tfl.distribute.shard_table(x, mesh) for x in (TABLE, MOMENT, SQUARE))
     new = lazy(adam)(*state, IDS)
     assert_lazy(new, jax.jit(adam)(*state, IDS), state, IDS)

@@ -4,7 +4,6 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import optax
 import pytest
@@ -208,6 +207,7 @@ def test_equinox_with_its_non_array_leaves():
 
 
 def test_a_keras_model():
+    keras = pytest.importorskip("keras")
     with jax.ensure_compile_time_eval():
         model = keras.Sequential([keras.layers.Embedding(200, 4), keras.layers.Dense(1)])
         model.build(IDS.shape)

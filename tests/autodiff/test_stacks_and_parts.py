@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.kernels import _library, _lowering
+from tensorflow_lite_py.kernels.backends.cpu import _library, backend
 from tests.autodiff.test_row_sparse import CLIPPED_ADAGRAD, table_of
 from tests.recommender_step import make_step
 from tests.support import assert_close, is_sparse, temporaries
@@ -111,7 +111,7 @@ def test_the_report_agrees_with_the_compiled_program(name, tx):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_a_stack_is_written_in_place_without_the_library_too(dtype, monkeypatch):
-    monkeypatch.setattr(_lowering, "load_library", lambda: _library.Library(None, "plain"))
+    monkeypatch.setattr(backend, "load_library", lambda: _library.Library(None, "plain"))
     step, (table, _, ids) = step_and_arguments(
         "vmap", 10**5, tx := tfl.optimizers.sparse_adagrad(0.1)
     )

@@ -9,7 +9,9 @@ import pytest
 from jax.experimental import topologies
 
 import tensorflow_lite_py as tfl
-from benchmarks.traffic import main_step
+from benchmarks import jax_steps
+from benchmarks.traffic import bytes_in, main_step
+from benchmarks.work import BAGS, MIXED_TABLES, Work
 from tests.recommender_step import make_step, pairwise_loss
 from tests.support import MIB, struct
 
@@ -29,8 +31,7 @@ dnn_version_info { major: 9 minor: 7 }
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
 HEIGHT, WIDTH = 10**6, 64
-# Long sorts compile slowly. The short batch is still long enough to be merged by sorting.
-BATCH, SHORT_BATCH = struct(3, 4096, dtype=jnp.int32), struct(3, 80, dtype=jnp.int32)
+BATCH = struct(3, 4096, dtype=jnp.int32)
 ADAGRAD = tfl.optimizers.sparse_adagrad(0.1)
 CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
 
@@ -93,16 +94,45 @@ def test_a_step_copies_no_table_and_no_two_threads_write_one_row(compile_for_h10
     params = dict.fromkeys(["users", "items"], struct(HEIGHT, WIDTH, dtype=dtype))
     step = make_step(grad, tx, loss)
     step = tfl.row_sparse(step) if name == "row_sparse" else step
-    batch = BATCH if (name, dtype) == ("the main step", "float32") else SHORT_BATCH
-    program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), batch)
-    assert_in_place(program, mib=32 if batch is BATCH else 2)
+    program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), BATCH)
+    assert_in_place(program, mib=48 if name == "bags" else 16)
 
 
-def test_the_main_step_on_eight_cards_copies_no_shard():
-    mesh = jax.sharding.Mesh(cards(8), ("i",), (jax.sharding.AxisType.Explicit,))
+def kernels_of(program):
+    """For each kernel that a call launches, the bytes of its results; none for a write in place."""
+    entry = program.as_text().partition("\nENTRY")[2]
+    return [
+        0 if "scatter" in name else bytes_in(results)
+        for name, results, op in re.findall(r"%(\S+) = (.*?) ([a-z-]+)\(", entry)
+        if op not in ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("work", "tx", "kernels", "mib"),
+    [
+        pytest.param(Work(), optax.adagrad(0.1), 20, 7, id="the main step"),
+        pytest.param(Work(), optax.adam(0.1), 27, 16, id="lazy Adam"),
+        pytest.param(Work(BAGS), optax.adagrad(0.1), 29, 35, id="bags"),
+        pytest.param(Work(MIXED_TABLES, mlp=True), optax.adagrad(0.1), 93, 78, id="26 tables"),
+    ],
+)
+def test_a_step_is_two_sorts_and_few_kernels(compile_for_h100, request, work, tx, kernels, mib):
+    step = jax_steps.make_step(work, jax.value_and_grad, tx)
+    step = tfl.row_sparse(step, lazy="lazy" in request.node.name)
+    params = [struct(x.rows, x.width) for x in work.tables], work.initial_mlp()
+    program = compile_for_h100(step, params, jax.eval_shape(tx.init, params), work.ids(0))
+    assert len(re.findall(r" sort\(|DeviceRadixSort", program.as_text())) == 2
+    assert len(kernels_of(program)) <= kernels
+    assert sum(kernels_of(program)) <= mib * MIB
+
+
+@pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
+def test_the_main_step_on_eight_cards_copies_no_shard(axis_type):
+    mesh = jax.sharding.Mesh(cards(8), ("i",), (jax.sharding.AxisType[axis_type],))
     program = main_step(8 * HEIGHT, mesh, batch=8).compile()
     assert_in_place(program, mib=1)
-    assert "all-to-all" in program.as_text()
+    assert ("all-to-all" in program.as_text()) == (axis_type == "Explicit")
 
 
 def test_a_copy_would_be_noticed(compile_for_h100):
@@ -134,6 +164,6 @@ def test_a_compiled_eager_step_copies_no_table(compile_for_h100):
         return loss
 
     # A Variable lives on a real device, so the function that `step` would call is taken out.
-    compiled, _ = step._compiled_for((jnp.zeros(SHORT_BATCH.shape, jnp.int32),), {})
-    arguments, _ = step.lower(jnp.zeros(SHORT_BATCH.shape, jnp.int32)).args_info
-    assert_in_place(compile_for_h100(compiled._jitted[False], *arguments, donate=0), mib=2)
+    compiled, _ = step._compiled_for((jnp.zeros(BATCH.shape, jnp.int32),), {})
+    arguments, _ = step.lower(jnp.zeros(BATCH.shape, jnp.int32)).args_info
+    assert_in_place(compile_for_h100(compiled._jitted[False], *arguments, donate=0), mib=16)

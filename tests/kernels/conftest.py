@@ -3,13 +3,13 @@ import functools
 import jax
 import pytest
 
-from tensorflow_lite_py.kernels import _library, _lowering
-from tensorflow_lite_py.kernels._build import INSTRUCTIONS
+from tensorflow_lite_py.kernels.backends.cpu import _library, backend
+from tensorflow_lite_py.kernels.backends.cpu._build import INSTRUCTIONS
 
 
 def use(monkeypatch, library):
     """Takes effect on each function that is jitted from here on."""
-    monkeypatch.setattr(_lowering, "load_library", lambda: library)
+    monkeypatch.setattr(backend, "load_library", lambda: library)
 
 
 @pytest.fixture
@@ -25,11 +25,11 @@ def without_library(monkeypatch):
     use(monkeypatch, _library.Library(None, "plain JAX, because a test says so"))
 
 
-@pytest.fixture(params=[*INSTRUCTIONS, "xla"])
+@pytest.fixture(params=[*INSTRUCTIONS, "without_library", "as_accelerator"])
 def every_form(request, monkeypatch):
     """Each build of the library that this processor can run, and none. Whether there is one."""
-    if request.param == "xla":
-        request.getfixturevalue("without_library")
+    if request.param not in INSTRUCTIONS:
+        request.getfixturevalue(request.param)
         return False
     best = request.getfixturevalue("native").target
     if not any(name in best for name in [*INSTRUCTIONS][request.param_index :]):

@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 from tensorflow_lite_py import kernels
-from tensorflow_lite_py.kernels import Term, _merge, _queue, _rows, _slotwise, _xla
+from tensorflow_lite_py.kernels import Term
+from tensorflow_lite_py.kernels.backends.cpu._instructions import TRANSLATIONS
+from tensorflow_lite_py.kernels.fusion._slotwise import ELEMENTWISE
+from tensorflow_lite_py.kernels.primitives import _merge, _queue, _rows
 
 DTYPES = "float32", "bfloat16", "float16"
 INT32 = np.iinfo(np.int32)
@@ -79,7 +82,7 @@ def check(is_native, kernel, *arrays, **params):
 @cases
 def test_lookups(every_form, case):
     table, ids = case.floats(case.height), case.ids(case.slots)
-    check(every_form, kernels.take_rows_p, table, ids)
+    check(every_form, _rows.take_rows_p, table, ids)
     check(every_form, kernels.look_up_p, table, ids[None], mode="fill")
     check(every_form, kernels.look_up_p, table, ids, mode="clip")
 
@@ -122,18 +125,40 @@ def test_sums(every_form, case):
 
 
 @cases
-def test_an_accelerators_sums(case):
-    arrays, params = sum_arguments(case)
-    forms = _xla.sum_sorted, _merge.sum_rows_p.plain
-    if case.slots:  # with none, the plain form is used
-        assert_same(*(jax.jit(partial(form, **params))(*arrays) for form in forms))
+def test_tables_that_share_a_launch_keep_their_own_sums(every_form, case):
+    def merge(ids, rows, height):
+        distinct, owners = kernels.group_ids(ids, height)
+        return distinct, kernels.sum_rows(owners, [Term(rows)], len(ids))
+
+    heights, rows = [case.height, 5, case.height + 1], [case.row, (2,), case.row]
+    ids = [case.ids(case.slots + i) for i in range(3)]
+    gradients = [case.floats(len(x), row) for x, row in zip(ids, rows, strict=True)]
+    merge_all = kernels.fuse(lambda *x: list(map(merge, *x, heights)))
+    with jax.disable_jit():
+        expected = merge_all(ids, gradients)
+    assert_same(jax.jit(merge_all)(ids, gradients), expected)
+
+
+@pytest.mark.parametrize("stride", [0, 1, 2**16, 104_729])
+def test_the_first_slot_owns_an_id_and_gets_its_sum(every_form, stride):
+    """Three tables this tall do not fit one range of 32-bit keys."""
+    ids = (np.random.default_rng(0).zipf(1.1, 20_000) % 3000 * stride).astype(np.int32)
+    _, first, inverse, counts = np.unique(ids, True, True, True)
+
+    def merge(ids):
+        owners = kernels.group_ids(ids, kernels.MAX_HEIGHT).owners
+        return owners, kernels.sum_rows(owners, [Term(jnp.ones(len(ids)))], len(ids))
+
+    for owners, sums in jax.jit(kernels.fuse(lambda x: list(map(merge, x))))([ids] * 3):
+        np.testing.assert_array_equal(owners, first[inverse])
+        np.testing.assert_array_equal(sums, np.bincount(first, counts, len(ids)))
 
 
 @cases
 def test_writes(every_form, case):
     table, ids = case.floats(case.height), case.ids(case.slots, distinct=True)
     if case.slots:
-        check(every_form, kernels.set_rows_p, table, ids, case.floats(case.slots))
+        check(every_form, _rows.set_rows_p, table, ids, case.floats(case.slots))
         check(every_form, kernels.add_rows_p, table, ids, case.floats(case.slots, dtype="f4") / 3)
     else:
         assert_same(kernels.set_rows(table, ids, table[:0]), table)
@@ -202,7 +227,7 @@ ARITHMETIC = {
 @pytest.mark.rounding
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_instruction_at_the_edges(every_form, dtype):
-    assert ARITHMETIC.keys() == _slotwise.ELEMENTWISE.keys()
+    assert ARITHMETIC.keys() == TRANSLATIONS.keys() == ELEMENTWISE
     edges = np.array([0.0, -0.0, 1, -1, 0.3, -2.7, 3, np.inf, -np.inf, np.nan])
     x, y = (jnp.asarray(grid, dtype) for grid in np.meshgrid(edges, edges))
 

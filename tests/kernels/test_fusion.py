@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import optax
 import pytest
@@ -47,6 +46,7 @@ def test_an_update_is_one_launch_for_all_tables_and_holds_no_copy_of_the_rows(na
 
 
 def test_a_keras_optimizer_is_fused_too(native):
+    keras = pytest.importorskip("keras")
     variable, optimizer = keras.Variable(jnp.zeros((1000, 4))), keras.optimizers.Adagrad()
     optimizer.build([variable])
 

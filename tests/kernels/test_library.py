@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.kernels import _build, _library, _lowering
+from tensorflow_lite_py.kernels.backends.cpu import _build, _library, backend
 from tests.recommender_step import make_step, random_tables, triples
 from tests.support import assert_close, needs_cpu
 
@@ -25,7 +25,7 @@ pytestmark = needs_cpu
 def explained(monkeypatch):
     """The last line of a report, with the library loaded afresh."""
     monkeypatch.delenv("TFL_KERNELS", raising=False)
-    monkeypatch.setattr(_lowering, "load_library", _library.load_library.__wrapped__)
+    monkeypatch.setattr(backend, "load_library", _library.load_library.__wrapped__)
 
     def last_line():
         table, ids = jnp.arange(9.0), jnp.array([2])

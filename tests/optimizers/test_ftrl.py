@@ -1,6 +1,5 @@
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 import optax
 import pytest
@@ -37,6 +36,7 @@ def trained(tx, gradients=GRADIENTS, weights=START):
 )
 @pytest.mark.parametrize("build", [ftrl, optax.inject_hyperparams(ftrl)])
 def test_it_is_kerass(build, options):
+    keras = pytest.importorskip("keras")
     variable = keras.Variable(START)
     optimizer = keras.optimizers.Ftrl(0.3, **{KERAS_NAMES.get(k, k): x for k, x in options.items()})
     for gradient in GRADIENTS:

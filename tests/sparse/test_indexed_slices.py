@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from jax.experimental import checkify
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.kernels import _merge
 from tests.support import MIB, assert_close, normal, numpy_dense, struct, temporaries
 
 VALUES, INDICES, SHAPE = np.arange(8.0).reshape(4, 2), [1, 7, 7, 4], (9, 2)
@@ -41,15 +40,6 @@ def test_coalesce_keeps_the_array_and_lists_each_row_once(sizes, spread, seed):
     np.testing.assert_array_equal(rows[found < height], expected[found[found < height]])
     assert not rows[found == height].any()
     np.testing.assert_array_equal(merged.to_dense(), expected)
-
-
-@pytest.mark.parametrize("owners_of", [_merge.owners_by_hashing, _merge.owners_by_sorting])
-@pytest.mark.parametrize("stride", [0, 1, 2**16, 104_729])
-def test_every_platforms_method_finds_the_first_slot(owners_of, stride):
-    ids = np.random.default_rng(0).integers(0, 3000, 5000, np.int32) * np.int32(stride)
-    _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-    on_cpu = jax.device_put(ids, jax.devices("cpu")[0])
-    np.testing.assert_array_equal(jax.jit(owners_of)(on_cpu), first[inverse])
 
 
 def test_merging_needs_no_memory_that_follows_the_table():

@@ -147,7 +147,10 @@ def test_a_split_batch_and_table_give_one_devices_result():
         params = init(ADAGRAD, ROWS)[0] | {"table": table}
         return step(vocabulary.init(), (params, ADAGRAD.init(params)), keys)
 
-    vocabulary, mesh = tfl.Vocabulary(ROWS), jax.make_mesh((2,), ("i",))
+    vocabulary, mesh = (
+        tfl.Vocabulary(ROWS),
+        jax.make_mesh((2,), ("i",), devices=jax.devices("cpu")[:2]),
+    )
     step = jax.jit(partial(whole_step, vocabulary, *STEPS["tfl.grad"]))
     whole = normal(0, ROWS, 2), tfl.id_keys([["a", "b"], ["a", None]])
     assert_close(trained(*jax.device_put(whole, NamedSharding(mesh, P("i")))), trained(*whole))

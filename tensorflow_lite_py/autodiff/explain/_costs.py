@@ -53,7 +53,7 @@ class Costs:
             or any(has_label(y.site, WRAPPED) for _, y in self._origins_of(x))
         ]
         self._writes, self._dense = map(self._by_table, (as_run.writes, dense))
-        # `vmap` may stack copies of a table. Masks of that shape have no other tie to it.
+        # `vmap` may stack copies of a table. Work on an array of that shape counts for the table.
         copied = {x.shape: x.array.views for x in as_written.work if _stacks_copies(x)}
         for use in as_run.work:
             for position in copied.get(use.shape, ()):
@@ -77,7 +77,7 @@ class Costs:
             return TableReport(
                 *counts, False, False, *blame(self._cause(dense, family), self._lazy)
             )
-        slow_writes = bool(writes) and kernels.writes_whole_table(table.dtype)
+        slow_writes = bool(writes) and kernels.backend_for().writes_whole_table(table.dtype)
         return TableReport(*counts, sparse=True, slow_writes=slow_writes)
 
     def _by_table(self, uses: Iterable[Use]) -> dict[_Key, list[Use]]:

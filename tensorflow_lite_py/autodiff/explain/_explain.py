@@ -113,7 +113,11 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
     needed = dict(kernels.needed_after_writes(rewritten.jaxpr))
     reread = [name for i, name in enumerate(names) if i in needed and name not in copied]
     return ExplainReport(
-        tuple(reports), (*copied, *reread), kernels.describe(), lazy, reread=tuple(reread)
+        tuple(reports),
+        (*copied, *reread),
+        kernels.backend_for().describe(),
+        lazy,
+        reread=tuple(reread),
     )
 
 

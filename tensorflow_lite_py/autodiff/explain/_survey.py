@@ -31,8 +31,15 @@ from ..._jaxprs import (
 )
 from ..._primitives import RELABELS
 from ..rules._backgrounds import ELEMENTWISE
-from ..rules._indexing import GATHERS, SCATTERS, Indexing, indexing_of, partial_access, row_access
-from ..rules._kernels import ROW_READS
+from ..rules._indexing import (
+    GATHERS,
+    READS,
+    SCATTERS,
+    Indexing,
+    indexing_of,
+    partial_access,
+    row_access,
+)
 from ..rules._stacks import flattens, stack_access
 
 _USERS_READS = kernels.look_up_p, kernels.sum_bags_p  # `take_rows` is an optimizer's
@@ -191,7 +198,8 @@ class Survey:
             return None
         use = Use(site, operands[0], in_aval(eqn).shape, slots)
         if op in (*SCATTERS, *kernels.WRITES, lax.scatter_p):
-            # JAX's own scatter into a new array makes a mask or a count, unless a loop sums it.
+            # A plain scatter into a fresh array builds a mask or a count, which is no table. But if
+            # a loop carries floats through it, it is a gradient that is being summed.
             sums = loops_around(use) and is_inexact(in_aval(eqn))
             self.writes += [use] if use.array.inputs or op in kernels.WRITES or sums else []
             return [use.array]
@@ -209,7 +217,7 @@ def loops_around(use: Use) -> list[JaxprEqn]:
 
 
 def _has_lookup_or_effect(eqn: JaxprEqn) -> bool:
-    return must_run(eqn) or any(x.primitive in (*GATHERS, *ROW_READS) for x in equations_in(eqn))
+    return must_run(eqn) or any(x.primitive in READS for x in equations_in(eqn))
 
 
 def _is_transposed(site: Site) -> bool:
@@ -243,9 +251,9 @@ def _keeps_rows(eqn: JaxprEqn) -> bool:
 def _slots_of(eqn: JaxprEqn) -> int | None:
     if access := row_access(eqn) or partial_access(eqn) or stack_access(eqn):
         return access.slots
-    if eqn.primitive in (*ROW_READS, *kernels.WRITES):
+    if eqn.primitive in (*kernels.READS, *kernels.WRITES):
         return in_aval(eqn, 1).size
-    if eqn.primitive is lax.gather_p:  # with a symbolic batch
+    if eqn.primitive is lax.gather_p:  # `row_access` knows all but those with a symbolic batch
         numbers = eqn.params["dimension_numbers"]
         by_row = 0 in numbers.start_index_map and eqn.params["slice_sizes"][0] == 1
         return math.prod(in_aval(eqn, 1).shape[:-1]) if by_row and numbers.offset_dims else None
@@ -263,7 +271,10 @@ def _uses(site: Site, arrays: Sequence[Lineage], avals: Sequence[ShapedArray]) -
 
 
 def _row_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Two for a stack, or all that has an entry for each field would join its family."""
+    """The sizes of the axes that name a row: two for a stack of tables, and else one.
+
+    With only its first axis, a stack would be taken for kin of any array with an entry per table.
+    """
     return shape[:2] if len(shape) > 2 and shape[0] < shape[1] else shape[:1]
 
 

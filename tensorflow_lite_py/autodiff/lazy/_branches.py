@@ -31,7 +31,7 @@ def _adds(flow: Flow, eqn: JaxprEqn) -> bool:
     """Whether it adds an `IndexedSlices` to an array."""
     if eqn.primitive is not kernels.add_rows_p or kernels.explicit_sharding(in_aval(eqn)):
         return False
-    is_gradient = any(flow.birth(x) >= 0 for x in arrays_in(eqn.invars[2:]))
+    is_gradient = any(flow.generation(x) >= 0 for x in arrays_in(eqn.invars[2:]))
     return is_gradient and not flow.reaches[eqn.invars[0]].partial
 
 
@@ -42,11 +42,11 @@ def _is_branch(flow: Flow, eqn: JaxprEqn, lazy: bool) -> bool:
     inner = [*equations_in(eqn)]
     if any(x.primitive is lax.while_p or is_in_loss(x) for x in inner):  # a loop may never end
         return False
-    shapes = {shape_of(x) for x in arrays_in(eqn.outvars) if flow.birth(x) >= 0}
+    shapes = {shape_of(x) for x in arrays_in(eqn.outvars) if flow.generation(x) >= 0}
     given = [x for x in arrays_in(eqn.invars) if shape_of(x) in shapes]
-    # A copy that is taken now and then reads neither the gradient nor the old table.
+    # A `cond` that only takes a snapshot of the new table reads neither gradient nor old table.
     trains = any(flow.row_axes(x) or x in flow.looked_up for x in given)
-    is_copy = not trains and any(flow.birth(x) < 0 for x in given)
+    is_copy = not trains and any(flow.generation(x) < 0 for x in given)
     is_wanted = any(map(lacks_rows, inner)) or (lazy and not is_copy)
     return is_wanted and any(map(flow.row_axes, flow.cone(given)))
 

@@ -17,11 +17,10 @@ from ..._jaxprs import BACKWARD, FORWARD, AnyJaxpr, bodies_of, equations_in, has
 from ..._primitives import ADDS, CUSTOM_CALLS, RELABELS
 from .._reach import WRITES, Reaches
 from ..rules._backgrounds import ELEMENTWISE
-from ..rules._indexing import GATHERS
-from ..rules._kernels import ROW_READS
+from ..rules._indexing import READS
 from ..rules._reductions import REDUCERS
 
-SUMS, SCALINGS, READS = (*ADDS, lax.sub_p), (lax.mul_p, lax.div_p, lax.neg_p), GATHERS + ROW_READS
+SUMS, SCALINGS = (*ADDS, lax.sub_p), (lax.mul_p, lax.div_p, lax.neg_p)
 _SAME = *RELABELS, lax.convert_element_type_p, lax.reshape_p, lax.squeeze_p, kernels.keep_p
 _UNSCALED = {*_SAME, *SUMS, *WRITES, lax.select_n_p, lax.max_p, lax.min_p, lax.clamp_p}
 BY_ROW = {*_SAME, *ELEMENTWISE, *REDUCERS, *CUSTOM_CALLS, lax.broadcast_in_dim_p}
@@ -46,14 +45,14 @@ def is_in_loss(eqn: JaxprEqn) -> bool:
 
 def lacks_rows(eqn: JaxprEqn) -> bool:
     """Whether `optimizers.lazy` asks here for the rows of a gradient that it got as an array."""
-    return eqn.primitive is kernels.touched_p and eqn.params["shadow"] is None
+    return eqn.primitive is kernels.touched_p and eqn.params["pattern"] is None
 
 
 class Flow:
     """For a `flattened` jaxpr.
 
-    A value's *birth* is the position of the latest gradient that it follows from, or -1. A lookup
-    passes none on, and nor does a scalar.
+    A value's *generation* is the position of the latest gradient that it follows from, or -1.
+    A lookup passes none on, and nor does a scalar.
     """
 
     def __init__(self, jaxpr: AnyJaxpr) -> None:
@@ -62,7 +61,7 @@ class Flow:
         self.gradients: set[Var] = set()
         self.in_loss: set[Var] = set()  # what is read under `grad`
         self._positions = {var: position for position, var in enumerate(self.makers)}
-        self._births: dict[Var, int] = {}
+        self._generations: dict[Var, int] = {}
         self._sources: dict[Var, list[Var]] = {}
         gathered: list[Var] = []
         for eqn in self.jaxpr.eqns:
@@ -75,21 +74,21 @@ class Flow:
                 reach = self.reaches[var]
                 if is_backward or (takes_gradient and reach.partial) or self._is_unread(var):
                     self.gradients.add(var)
-                    self._births[var] = self.position(var)
+                    self._generations[var] = self.position(var)
                 else:
                     self._sources[var] = _sources(eqn, var)
                     given = self._sources[var] if eqn.primitive in READS else arrays
-                    self._births[var] = max(map(self.birth, given), default=-1)
+                    self._generations[var] = max(map(self.generation, given), default=-1)
         self.masks = masks = {x for x in self._sources if is_bool(x)}
         self.differentiated = {
-            *self.cone((x for x in self.in_loss - masks if self.birth(x) < 0), masks)
+            *self.cone((x for x in self.in_loss - masks if self.generation(x) < 0), masks)
         }
         self.looked_up = {
-            *self.cone(x for x in gathered if self.birth(x) < 0)
+            *self.cone(x for x in gathered if self.generation(x) < 0)
         } | self.differentiated
 
-    def birth(self, var: Var) -> int:
-        return self._births.get(var, -1)
+    def generation(self, var: Var) -> int:
+        return self._generations.get(var, -1)
 
     def position(self, var: Var) -> int:
         return self._positions.get(var, -1)
@@ -127,7 +126,7 @@ class Flow:
 
     def row_axes(self, var: Var) -> int:
         """0 unless it is a gradient, or follows from one, and is zero in the rows not read."""
-        return self.reaches[var].row_axes(shape_of(var)) if self.birth(var) >= 0 else 0
+        return self.reaches[var].row_axes(shape_of(var)) if self.generation(var) >= 0 else 0
 
     def entries(self, cone: Iterable[Var], shape: tuple[int, ...]) -> list[Var]:
         """The gradients of that shape, as they are made or when they gain rows."""
@@ -162,29 +161,33 @@ class Flow:
                 found.add(var)
         return found
 
-    def trunk(self, new: Var, old: Var, stops: Collection[Var] = ()) -> list[Var]:
+    def history(self, new: Var, old: Var, stops: Collection[Var] = ()) -> list[Var]:
         """The values that `old` goes through to become `new`. It is empty if there is no such way.
 
-        What is added on the way, such as an update, is off the trunk even if it reads `old`.
+        What is added on the way, such as an update, is off the history even if it reads `old`.
         """
         cone = [x for x in self.cone([new], stops) if x is new or x not in stops]
         bare, carriers = self.bare(cone, old), self.carriers(cone, old)
-        trunk, frontier = [], {new} & carriers
+        history, frontier = [], {new} & carriers
         while frontier:
             var = max(frontier, key=self.position)
-            trunk += [var] if len(frontier) == 1 else []
+            history += [var] if len(frontier) == 1 else []
             sources = [x for x in self.sources(var) if x in carriers]
             frontier = frontier - {var} | {*self._main(var, sources, bare)}
-        return trunk[::-1]
+        return history[::-1]
 
     def update_in(self, new: Var, old: Var) -> tuple[Var, Var] | None:
         """The last update and its sum with the table, if `new` is `old` after an update."""
         bare, is_scaled = self.bare(self.cone([new]), old), False
-        for var, before in pairwise(self.trunk(new, old)[::-1]):
+        for var, before in pairwise(self.history(new, old)[::-1]):
             sources = self.sources(var)
             if self.op(var) is lax.mul_p and before in bare and self.op(sources[-1]) is lax.exp_p:
                 return None if is_scaled else (sources[-1], var)  # a multiplicative update
-            if self.op(var) in SUMS and before in sources and self.birth(var) > self.birth(before):
+            if (
+                self.op(var) in SUMS
+                and before in sources
+                and self.generation(var) > self.generation(before)
+            ):
                 # `0.99 * w - step` is a new table. `step + 0.1 * w`, scaled or not, is an update.
                 update, is_first = sources[sources[0] is before], sources[0] is before
                 is_table = var in bare or (is_first and not is_scaled and update not in bare)
@@ -193,15 +196,15 @@ class Flow:
         return None
 
     def _main(self, var: Var, sources: list[Var], bare: set[Var]) -> list[Var]:
-        """Of the sources that follow from a trunk's start, those that the trunk goes on through."""
-        births = list(map(self.birth, sources))
-        if self.op(var) in SUMS and len({*births}) == 2:
-            older, newer = sorted(sources, key=self.birth)
+        """Of the sources that follow from a history's start, those that the history goes on through."""
+        generations = list(map(self.generation, sources))
+        if self.op(var) in SUMS and len({*generations}) == 2:
+            older, newer = sorted(sources, key=self.generation)
             return [newer if self.unscaled(newer) in bare else older]
         if self.op(var) in SUMS and var in bare:
             return [x for x in sources if x in bare] or sources
         if self.op(var) in (lax.select_n_p, kernels.keep_p):  # the older case skips the update
-            return [x for x in sources if self.birth(x) == max(births)]
+            return [x for x in sources if self.generation(x) == max(generations)]
         return sources[:1] if self.op(var) in WRITES else sources
 
     def _is_unread(self, var: Var) -> bool:
@@ -213,7 +216,7 @@ class Flow:
 def _sources(eqn: JaxprEqn, result: Var) -> list[Var]:
     op, shape, operands = eqn.primitive, shape_of(result), eqn.invars
     axis = int(len(shape) > 2 and shape[0] < shape[1])  # that of a stack's rows is the second
-    if op in READS:  # of all the rows, in another order, or of one whole table in a stack
+    if op in READS:  # rows pass on only if all are read: permuted, or one table of a stack
         whole = shape_of(operands[0])
         operands = (
             operands[:1] if shape == whole or (whole[2:] and shape == (1, *whole[1:])) else []

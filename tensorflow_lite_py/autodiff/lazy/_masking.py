@@ -16,7 +16,7 @@ from ..._jaxprs import BACKWARD, equations_in, labelled, nested_equations
 from ..._primitives import CUSTOM_CALLS
 from ...sparse._indexed_slices import Gradient, is_sparse
 from .._layout import Layout, layout_of_body
-from .._shadow import flattened, shadow_of
+from .._sparsity_patterns import flattened, pattern_of
 from ..rules._backgrounds import ELEMENTWISE
 from ._branches import with_rows_shown
 from ._flow import READS, Flow, arrays_in, is_in_loss, lacks_rows, shape_of
@@ -54,7 +54,7 @@ def _masked(jaxpr: Any, layout: Layout | None) -> Any:
 class _Masker:
     def __init__(self, flow: Flow, updates: Sequence[Update], lazy: bool) -> None:
         self._flow, self._updates, self._lazy = flow, updates, lazy
-        # A gradient is zero in the other rows as it is.
+        # A gradient needs no mask: it is zero already in the rows that it does not read.
         self._owners = {x: u for u in updates for x in u.olds if not flow.reaches[x].partial}
         self._raw_reads = {x for update in updates for x in _raw_reads(flow, update)}
         self._raw: dict[Var, Atom] = {}
@@ -101,8 +101,8 @@ class _Masker:
         return self._kept[x, old]
 
     def _rows_of(self, draft: Draft, at: JaxprEqn, gradient: Var, axes: int) -> Atom:
-        shadow, inputs = shadow_of(self._flow.jaxpr, self._flow.reaches, gradient)
-        find = partial(kernels.touched_rows, shadow=shadow, axes=axes)
+        pattern, inputs = pattern_of(self._flow.jaxpr, self._flow.reaches, gradient)
+        find = partial(kernels.touched_rows, pattern=pattern, axes=axes)
         operands = (self._raw.get(x, x) if isinstance(x, Var) else x for x in (gradient, *inputs))
         return draft.emit(at, find, *operands)
 
@@ -137,7 +137,7 @@ class _Masker:
 
 def _raw_reads(flow: Flow, update: Update) -> set[tuple[int, Var]]:
     """The equations that see every row of a value as it was computed: LAMB's norms, for one."""
-    start = min(map(flow.birth, update.gradients))
+    start = min(map(flow.generation, update.gradients))
 
     def is_its(x: Var) -> bool:
         is_later = flow.position(x) >= start and x not in update.own and flow.op(x) not in READS
@@ -150,6 +150,7 @@ def _raw_reads(flow: Flow, update: Update) -> set[tuple[int, Var]]:
         for x, y in reads
         if not flow.reaches[y].partial
     )
-    # Otherwise the new state serves as well, and XLA need not copy the old to compute it twice.
+    # If the optimizer reads its new state only row by row, it can read the masked state too. Then
+    # XLA need not copy the old state to compute the new one twice, masked and not.
     state = {flow.jaxpr.outvars[i] for i in update.results} if all(by_row) else set()
     return {(id(flow.makers[x]), y) for x, y in reads if y not in state}

@@ -1,7 +1,7 @@
 """Tells a table's optimizer from whatever else the step does to that table and its state.
 
-Each trunk is taken a link at a time. A link is the optimizer's if a gradient enters there, or if it
-treats every row alike, as decay and constraints do. One that writes chosen rows, clears them or
+Each history is taken a link at a time. A link is the optimizer's if a gradient enters there, or if
+it treats every row alike, as decay and constraints do. One that writes chosen rows, clears them or
 brings in those of another array is the step's own, and runs as it is written.
 """
 
@@ -23,7 +23,7 @@ from jax.extend.core import Var, primitives
 from ..._jaxprs import equations_in
 from .._reach import WRITES
 from ._flow import BY_ROW, SCALINGS, SUMS, Flow, arrays_in, is_bool, shape_of
-from ._pairing import Slot
+from ._pairing import Trained
 
 _PASS_FLAGS = lax.convert_element_type_p, lax.broadcast_in_dim_p, lax.mul_p
 _OPTAX = f"{os.sep}optax{os.sep}"
@@ -35,32 +35,38 @@ class Update:
 
     gradients: list[Var]
     values: set[Var] = field(default_factory=set)  # all that the optimizer makes
-    olds: dict[Var, Var | None] = field(default_factory=dict)  # in the other rows; None is zero
-    results: dict[int, Var] = field(default_factory=dict)  # the same, for the step's results
-    own: set[Var] = field(default_factory=set)  # what the step makes of them
+    # What each of those, and each result of the step, holds in rows not read. None means zero.
+    olds: dict[Var, Var | None] = field(default_factory=dict)
+    results: dict[int, Var] = field(default_factory=dict)
+    own: set[Var] = field(default_factory=set)  # the step's own work on the optimizer's values
 
 
 class _Link(NamedTuple):
+    """The work that turns one version of an array into the next."""
+
     start: Var
     end: Var
-    made: list[Var]  # all that it needs off the trunks
+    made: list[Var]  # `end`, and the values computed for it that are no array's version
     learns: bool  # a gradient enters here
     is_masked: bool  # another array, such as the state, chooses among its rows
 
 
 class Training:
-    def __init__(self, flow: Flow, table: Slot, state: Sequence[Slot]) -> None:
+    def __init__(self, flow: Flow, table: Trained, state: Sequence[Trained]) -> None:
         self._flow, self._table, self._state = flow, table, state
-        self._trunks = {x for slot in (table, *state) for x in slot.trunk}
-        cone = flow.cone(slot.trunk[-1] for slot in (table, *state))
-        self._read, self._bare = {*flow.cone(table.trunk[-1:])}, flow.bare(cone, table.trunk[0])
-        trained = next(x for x in table.trunk if flow.birth(x) >= 0)
+        self._histories = {x for array in (table, *state) for x in array.history}
+        cone = flow.cone(array.history[-1] for array in (table, *state))
+        self._read, self._bare = {*flow.cone(table.history[-1:])}, flow.bare(cone, table.history[0])
+        trained = next(x for x in table.history if flow.generation(x) >= 0)
         self._entries = flow.entries(cone, shape_of(trained))
-        self._starts: list[int] = []  # the birth of each update's first gradient
-        self._mine = {*self._trunks, *self._entries, *flow.gradients.intersection(cone)}
-        self._foreign: set[Var] = set()  # its rows differ, and are not this table's
-        self._noise: set[Var] = set()  # the same, but an update may hold some
-        self._mixed: set[Var] = set()  # mine, with foreign rows added or written
+        self._starts: list[int] = []  # the generation of each update's first gradient
+        # Values are sorted by where their rows come from. The optimizer may use this table's own
+        # rows and random noise. Rows from elsewhere are foreign, and adding or writing those into
+        # the table is the step's own work, whose result is mixed.
+        self._mine = {*self._histories, *self._entries, *flow.gradients.intersection(cone)}
+        self._foreign: set[Var] = set()
+        self._noise: set[Var] = set()
+        self._mixed: set[Var] = set()
         for var in (x for x in cone if x not in self._entries):
             self._sort(var)
 
@@ -71,20 +77,20 @@ class Training:
             self._refuse("no gradient has its shape", "Wrap the step inside the loop over them")
         # A gradient starts a new turn if the table has been updated since the last one.
         applied = [flow.position(x.end) for x in links if x.learns]
-        for birth in sorted(map(flow.birth, self._entries)):
-            if not self._starts or any(self._starts[-1] < x < birth for x in applied):
-                self._starts.append(birth)
+        for generation in sorted(map(flow.generation, self._entries)):
+            if not self._starts or any(self._starts[-1] < x < generation for x in applied):
+                self._starts.append(generation)
         updates = [Update([]) for _ in self._starts]
         for gradient in self._entries:
-            updates[self._turn(flow.birth(gradient))].gradients.append(gradient)
+            updates[self._turn(flow.generation(gradient))].gradients.append(gradient)
         if not (lazy := [x for x in updates if all(map(flow.row_axes, x.gradients))]):
             return []
         self._check_one_optimizer([x for x in links if x.learns])
         made = [x for link in links for x in link.made]
         may_skip = any(map(self._is_chosen, made)) or any(map(self._is_cleared, made))
-        for slot in self._state:
-            self._check_state(slot, own := self._links(slot), may_skip)
-            self._claim(slot, own, updates)
+        for array in self._state:
+            self._check_state(array, own := self._links(array), may_skip)
+            self._claim(array, own, updates)
         self._claim(self._table, links, updates)
         return lazy
 
@@ -98,7 +104,7 @@ class Training:
             self._mine.add(var)
             adds = op in (*SUMS, lax.select_n_p, lax.cond_p) and foreign - flow.masks
             writes = op in (*WRITES, lax.concatenate_p) and var not in flow.gradients
-            is_mixed = writes or sources & self._mixed - self._trunks
+            is_mixed = writes or sources & self._mixed - self._histories
             if is_mixed or (adds and not self._is_optaxs(var)):
                 self._mixed.add(var)
         elif op is primitives.random_bits_p or (sources & self._noise and not foreign):
@@ -113,25 +119,31 @@ class Training:
         names = " ".join(x.function_name for x in self._flow.callers(var) if _OPTAX in x.file_name)
         return "<locals>.update" in names and "lookahead" not in names
 
-    def _links(self, slot: Slot) -> list[_Link]:
+    def _links(self, array: Trained) -> list[_Link]:
         flow, links = self._flow, []
-        others = (self._trunks | flow.gradients) - {*slot.trunk}
-        for start, end in pairwise(slot.trunk):
-            cone = flow.cone([end], self._trunks)
-            added = others.intersection(flow.cone([end], self._trunks | flow.masks))
-            birth = flow.birth(end)
-            learns = birth > flow.birth(start) or any(flow.birth(x) == birth >= 0 for x in added)
-            made = [x for x in cone if x is end or x not in self._trunks]
+        others = (self._histories | flow.gradients) - {*array.history}
+        for start, end in pairwise(array.history):
+            cone = flow.cone([end], self._histories)
+            added = others.intersection(flow.cone([end], self._histories | flow.masks))
+            generation = flow.generation(end)
+            learns = generation > flow.generation(start) or any(
+                flow.generation(x) == generation >= 0 for x in added
+            )
+            made = [x for x in cone if x is end or x not in self._histories]
             links.append(_Link(start, end, made, learns, bool(others.intersection(cone) - added)))
         return links
 
-    def _claim(self, slot: Slot, links: list[_Link], updates: list[Update]) -> None:
-        """A run of the optimizer's links keeps, in the other rows, what the run began with."""
-        flow, run, old = self._flow, None, slot.trunk[0]
+    def _claim(self, array: Trained, links: list[_Link], updates: list[Update]) -> None:
+        """Gives each link to the optimizer or to the step, and notes that in `updates`.
+
+        Consecutive links of the optimizer's form a run. In the rows that the gradient does not
+        read, every value of a run equals the version that the run began with.
+        """
+        flow, run, old = self._flow, None, array.history[0]
         for link, after in zip_longest(links, links[1:]):
             turn = self._turn(position := flow.position(link.end))
             update, start = updates[turn], self._starts[turn]
-            is_stale = any(flow.birth(x) < start for x in link.made if x in self._entries)
+            is_stale = any(flow.generation(x) < start for x in link.made if x in self._entries)
             if is_stale and link.learns and not self._adds_rows(link):
                 self._refuse("its steps cannot be told apart", "Take them in a lax.scan")
             if link.end not in self._mixed if link.learns else self._is_alike(link, after):
@@ -145,7 +157,7 @@ class Training:
                 if is_stale:  # as when SAM takes back its step, in an earlier gradient's rows
                     update.own.update(made)
                     run, made = None, []
-                update.results |= {slot.output: old} if run and after is None else {}
+                update.results |= {array.output: old} if run and after is None else {}
             else:
                 if run is update and position < max(map(flow.position, update.gradients)):
                     self._refuse(
@@ -153,12 +165,14 @@ class Training:
                         "Move the decay after the write",
                     )
                 # The update may be a part of what is added, as in `table + (update + rows)`.
-                parts = [x for x in link.made if x not in self._mixed and flow.birth(x) >= start]
-                needed = flow.cone(parts if link.learns else [], self._trunks)
+                parts = [
+                    x for x in link.made if x not in self._mixed and flow.generation(x) >= start
+                ]
+                needed = flow.cone(parts if link.learns else [], self._histories)
                 old, run, made = link.start, None, [x for x in needed if x in link.made]
                 update.own |= {*link.made} - {*made}
             update.values |= {*made}
-            for x in (x for x in made if x is link.end or flow.birth(x) >= start):
+            for x in (x for x in made if x is link.end or flow.generation(x) >= start):
                 is_version = x is link.end or (x in self._bare and shape_of(x) == shape_of(old))
                 update.olds[x] = old if is_version else update.olds.get(x)
 
@@ -170,13 +184,15 @@ class Training:
     def _check_one_optimizer(self, links: list[_Link]) -> None:
         """Each turn has one mask, so its updates and its state must share their gradients."""
         flow = self._flow
-        ends = [x.end for x in links if not self._adds_rows(x)] + [x.trunk[-1] for x in self._state]
-        births: dict[int, list[set[int]]] = defaultdict(list)
+        ends = [x.end for x in links if not self._adds_rows(x)] + [
+            x.history[-1] for x in self._state
+        ]
+        generations: dict[int, list[set[int]]] = defaultdict(list)
         for end in ends:
-            turn, cone = self._turn(flow.birth(end)), flow.cone([end])
-            own = {flow.birth(x) for x in self._entries if x in cone}
-            births[turn].append({x for x in own if self._turn(x) == turn})
-        if any(a and b and a != b for sets in births.values() for a, b in pairwise(sets)):
+            turn, cone = self._turn(flow.generation(end)), flow.cone([end])
+            own = {flow.generation(x) for x in self._entries if x in cone}
+            generations[turn].append({x for x in own if self._turn(x) == turn})
+        if any(a and b and a != b for sets in generations.values() for a, b in pairwise(sets)):
             self._refuse(
                 "it gets several updates, from gradients that were all taken first",
                 "Sum the gradients, or take each just before its update",
@@ -214,23 +230,23 @@ class Training:
             (mask,) = flow.sources(mask)
         return is_bool(mask) and math.prod(shape_of(mask)) < math.prod(shape_of(link.end))
 
-    def _check_state(self, slot: Slot, links: list[_Link], may_skip: bool) -> None:
+    def _check_state(self, array: Trained, links: list[_Link], may_skip: bool) -> None:
         """A sum of gradients is cleared once the update has read it, or when a flag applies it."""
         flow = self._flow
         for start, end, _, learns, _ in links:
             if learns and end in self._mixed:
                 self._refuse(
-                    f"rows that are not its gradient's are added into {slot.name}",
+                    f"rows that are not its gradient's are added into {array.name}",
                     "Put that term in the loss, or add it to the table after the update",
                 )
-            is_late = flow.birth(start) >= 0 and start in self._read and end not in self._read
+            is_late = flow.generation(start) >= 0 and start in self._read and end not in self._read
             is_emptied = is_late and flow.op(end) is lax.mul_p
             is_emptied &= any(
                 not (shape_of(x) or flow.reaches[x].constant) for x in flow.makers[end].invars
             )
             if not learns and (is_emptied or (may_skip and self._is_cleared(end))):
                 raise ValueError(
-                    f"This step holds gradients back for a later one, in {slot.name}, as "
+                    f"This step holds gradients back for a later one, in {array.name}, as "
                     "optax.MultiSteps and Keras's gradient_accumulation_steps do. lazy=True would "
                     "apply only the last batch's rows. Use a larger batch, or add up the "
                     "micro-batches' gradients in a lax.scan inside one step, or drop lazy=True."

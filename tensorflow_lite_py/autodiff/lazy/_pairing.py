@@ -16,16 +16,18 @@ from .._layout import Layout
 from ._flow import Flow, arrays_in, shape_of
 
 
-class Slot(NamedTuple):
-    output: int
+class Trained(NamedTuple):
+    """A table, or one array of its optimizer's state."""
+
+    output: int  # its position among the step's results
     name: str
-    trunk: list[Var]  # from the argument to the result
+    history: list[Var]  # the values that it goes through, from the argument to the result
 
 
 class _Table(NamedTuple):
     output: int
     old: Var
-    is_sound: bool  # nothing casts doubt on the pair
+    is_sound: bool  # whether the result is surely this argument's new value
 
 
 class Pairing:
@@ -35,15 +37,17 @@ class Pairing:
         self._sure = {i: inputs[x] for i, x in layout.sure.items()}
         self._likely = {i: inputs[x] for i, x in layout.likely.items()}
         outputs = enumerate(flow.jaxpr.outvars)
-        self._born = {i: x for i, atom in outputs for x in arrays_in([atom]) if flow.birth(x) >= 0}
+        self._born = {
+            i: x for i, atom in outputs for x in arrays_in([atom]) if flow.generation(x) >= 0
+        }
         self._cones = {i: flow.cone([x]) for i, x in self._born.items()}
         self._left = {
             i: x for i, x in self._born.items() if any(map(flow.row_axes, self._cones[i]))
         }
-        self._claimed: set[Var] = set()  # arguments and gradients
+        self._claimed: set[Var] = set()  # the arguments and gradients that have been paired
         self._updated: set[Var] = set()  # tables, after their updates
 
-    def __iter__(self) -> Iterator[tuple[Slot, list[Slot]]]:
+    def __iter__(self) -> Iterator[tuple[Trained, list[Trained]]]:
         """Each table that lookups give a gradient, with its state."""
         flow = self._flow
         for output, old, is_sound in sorted(self._tables(), key=self._rank, reverse=True):
@@ -65,7 +69,7 @@ class Pairing:
                 self._refuse(i)
 
     def _tables(self) -> Iterator[_Table]:
-        """Each argument that may be one."""
+        """Each argument that may be a table, with the result that would replace it."""
         flow, versions = self._flow, defaultdict[Var, list[int]](list)
         for i, new in self._left.items():
             for old in self._fitting(self._cones[i], i):
@@ -78,7 +82,8 @@ class Pairing:
                 yield _Table(i, old, i in versions[old] or is_set)
         for old in (x for x in self._names if x not in self._sure.values()):
             found = [i for i in versions[old] if i not in self._sure]
-            # An average of the table reads one more argument.
+            # A table and its moving average both follow from the old table. The average also reads
+            # its own old value, so the result that reads the fewest arguments is the table.
             reads = {i: self._fitting(self._cones[i], i) for i in found}
             first = [i for i in found if not any(reads[j] < reads[i] for j in found)]
             if likely := [i for i in found if self._likely.get(i) is old]:
@@ -87,10 +92,14 @@ class Pairing:
                 yield _Table(first[0], old, len({self._left[i] for i in first}) == 1)
 
     def _rank(self, table: _Table) -> tuple[int, ...]:
-        """A table is what its gradient was taken of. It changes after its state, and before its
-        averages."""
+        """Higher for a likelier table, as against its state or a moving average of it.
+
+        A table is what the gradient was taken of. It changes after its state, and before its
+        averages.
+        """
         flow, new, old = self._flow, self._born[table.output], table.old
         update, new = flow.update_in(new, old) or (new, new)
+        # An average is pulled toward another of the step's results. A table is not.
         pull = flow.unscaled(update)
         if flow.op(pull) is lax.sub_p and old in flow.sources(pull):  # old + c * (other - old)
             pull = flow.sources(pull)[0]
@@ -101,7 +110,7 @@ class Pairing:
             table.is_sound,
             old in flow.differentiated and old in flow.needs([first]),
             *(old in x for x in (flow.in_loss, flow.differentiated, flow.looked_up)),
-            pull is update or pull not in self._born.values(),  # it is no average
+            pull is update or pull not in self._born.values(),
             flow.position(update) * (-1 if old in flow.in_loss else 1),
             old in (self._sure.get(table.output), self._likely.get(table.output)),
         )
@@ -110,16 +119,16 @@ class Pairing:
         """Whether it is made of a table that this same step has updated."""
         flow, new = self._flow, self._born[output]
         updated = self._updated.intersection(flow.cone([new], flow.masks))
-        return flow.birth(new) in map(flow.birth, updated)
+        return flow.generation(new) in map(flow.generation, updated)
 
-    def _with_state(self, output: int, old: Var) -> tuple[Slot, list[Slot]]:
+    def _with_state(self, output: int, old: Var) -> tuple[Trained, list[Trained]]:
         flow, new, cone = self._flow, self._left.pop(output), self._cones[output]
-        trunk, update, rows = flow.trunk(new, old), flow.update_in(new, old), shape_of(old)[:1]
+        history, update, rows = flow.history(new, old), flow.update_in(new, old), shape_of(old)[:1]
         if update is None:  # it is set outright, as by Keras's Ftrl
-            trunk = [*([x for x in trunk if flow.birth(x) < 0] or [old]), new]
-        self._updated |= {*trunk, *(flow.bare(cone, old) if update else ())}
+            history = [*([x for x in history if flow.generation(x) < 0] or [old]), new]
+        self._updated |= {*history, *(flow.bare(cone, old) if update else ())}
         self._check_layout(old, cone)
-        # What only chooses rows for a later write is no state.
+        # A mask that only picks rows for a reset is not optimizer state, so masks end the search.
         reached, read = (
             {*flow.cone([new], flow.masks), *flow.cone([update[1] if update else new])},
             None,
@@ -129,17 +138,19 @@ class Pairing:
         # State may reach the update only by way of other state, as in Rprop.
         by_rows = {x for x in self._names if shape_of(x)[:1] == rows}
         while read != (read := reached & by_rows):
-            pairs = self._state(read - {old}, trunk, update and flow.unscaled(update[0]))
+            pairs = self._state(read - {old}, history, update and flow.unscaled(update[0]))
             reached.update(flow.cone((self._left[i] for i in pairs), flow.masks))
         state = [
-            Slot(i, self._names[x], flow.trunk(self._left[i], x, trunk) or [x, self._left[i]])
+            Trained(
+                i, self._names[x], flow.history(self._left[i], x, history) or [x, self._left[i]]
+            )
             for i, x in pairs.items()
             if not (x in self._cones[i] and self._follows(i))  # such as Lookahead's slow weights
         ]
-        for slot in state:
-            self._claimed.add(slot.trunk[0])
-            del self._left[slot.output]
-        return Slot(output, self._names[old], trunk), state
+        for array in state:
+            self._claimed.add(array.history[0])
+            del self._left[array.output]
+        return Trained(output, self._names[old], history), state
 
     def _check_layout(self, old: Var, cone: list[Var]) -> None:
         shape, outputs = shape_of(old), self._flow.jaxpr.outvars
@@ -150,7 +161,7 @@ class Pairing:
                     f"{self._layout.results[i].name} has shape {own}. Give {self._names[old]} "
                     "another optimizer, or drop lazy=True."
                 )
-        # The old table is returned, perhaps to be the momentum of the next step.
+        # A step may return the old table, to take `table - previous` as its momentum next time.
         placed = (x for i, x in (self._likely | self._sure).items() if outputs[i] is old)
         if any(x in cone and x is not old for x in placed):
             raise ValueError(
@@ -158,10 +169,10 @@ class Pairing:
                 "optimizer's state. Keep the last update instead, or drop lazy=True."
             )
 
-    def _state(self, read: set[Var], trunk: list[Var], update: Var | None) -> dict[int, Var]:
+    def _state(self, read: set[Var], history: list[Var], update: Var | None) -> dict[int, Var]:
         """The results that replace the arguments that a table's update reads."""
         flow, left = self._flow, self._left
-        reads = {i: read & self._fitting(flow.cone([x], trunk), i) for i, x in left.items()}
+        reads = {i: read & self._fitting(flow.cone([x], history), i) for i, x in left.items()}
         pairs = {i: x for i, x in self._sure.items() if i in left and x in read}
         strays = {x for i, x in pairs.items() if x not in reads[i]}
         if swapped := [i for i, x in pairs.items() if x in strays and reads[i] & strays]:

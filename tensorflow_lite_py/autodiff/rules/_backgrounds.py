@@ -65,7 +65,7 @@ def after_elementwise(eqn: JaxprEqn, operands: Sequence[Background]) -> Backgrou
         makes_zero = [x for x in operands[: 2 if op is lax.mul_p else 1] if x.is_zero]
     elif op is lax.sub_p and operands[0].base is not None and operands[0].base is operands[1].base:
         makes_zero = operands
-    # A product has no rows but its zero factors', which lazy takes for those that a gradient reads.
+    # A product is nonzero only where its sparse factors are. Lazy relies on that to find rows.
     gains_rows = bool(makes_zero) and _support(makes_zero) != _support(operands)
     if all(operand.fills for operand in operands) and not gains_rows:
         fills = _fold(eqn, [operand.fills or () for operand in operands])

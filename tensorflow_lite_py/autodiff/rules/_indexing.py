@@ -15,6 +15,7 @@ from ... import kernels
 from ..._jaxprs import in_aval, out_aval
 
 GATHERS = lax.gather_p, lax.dynamic_slice_p
+READS = *GATHERS, *kernels.READS
 SCATTERS = lax.scatter_add_p, lax.dynamic_update_slice_p
 
 _MODES = lax.GatherScatterMode

@@ -14,15 +14,15 @@ from .._interpreter import Interpreter, Results
 from ._indexing import row_access
 from ._registry import rule_for
 
-ROW_READS = kernels.look_up_p, kernels.sum_bags_p, kernels.take_rows_p
-
 
 def table_of(eqn: JaxprEqn) -> ShapedArray | None:
     """The type of the table whose rows the equation reads or writes, if it does."""
     if eqn.primitive is kernels.spread_bags_p:
         return out_aval(eqn)
     return (
-        in_aval(eqn) if eqn.primitive in (*ROW_READS, *kernels.WRITES) or row_access(eqn) else None
+        in_aval(eqn)
+        if eqn.primitive in (*kernels.READS, *kernels.WRITES) or row_access(eqn)
+        else None
     )
 
 
@@ -32,7 +32,7 @@ def run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Resu
     return interpreter.run(plain, operands, eqn.outvars)
 
 
-@rule_for(*ROW_READS)
+@rule_for(*kernels.READS)
 def read(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -> Results:
     need_not_exist = isinstance(table, Form) and not isinstance(table, Patch)
     return run_plain(interpreter, eqn, table, *rest) if need_not_exist else None
@@ -46,7 +46,7 @@ def write(interpreter: Interpreter, eqn: JaxprEqn, table: Value, *rest: Value) -
     if not (stays_sparse and adds):
         return None
 
-    def add(table: jax.Array, ids: jax.Array, rows: jax.Array) -> list[jax.Array]:
+    def add(table: jax.Array, ids: jax.Array, rows: jax.Array, *_: object) -> list[jax.Array]:
         at, split = table.at[ids], kernels.sharding_of(table)
         return [at.add(rows, mode="drop", wrap_negative_indices=False, out_sharding=split)]
 

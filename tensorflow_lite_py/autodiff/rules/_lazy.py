@@ -13,13 +13,13 @@ from ._registry import rule_for
 
 
 def is_mask(eqn: JaxprEqn) -> bool:
-    """Whether it gives a gradient's rows. With no shadow, it stands for all rows."""
-    return eqn.primitive is kernels.touched_p and eqn.params["shadow"] is not None
+    """Whether it gives a gradient's rows. With no pattern, it stands for all rows."""
+    return eqn.primitive is kernels.touched_p and eqn.params["pattern"] is not None
 
 
 @rule_for(kernels.touched_p)
 def touched(interpreter: Interpreter, eqn: JaxprEqn, gradient: Value, *rest: Value) -> Results:
-    """A gradient that is held by rows names them, so its shadow need not run."""
+    """A gradient that is held by rows names them, so its pattern need not run."""
     if not (is_mask(eqn) and eqn.params["axes"] == 1):
         return None
     if not is_row_sparse(gradient):

@@ -222,7 +222,7 @@ def _touched(interpreter: Interpreter, eqn: JaxprEqn, gradient: Value, *_: Value
         eqn.params["axes"] == 2 and isinstance(gradient, Stacked) and is_row_sparse(gradient.flat)
     ):
         return None
-    on_flat = partial(kernels.touched_rows, shadow=eqn.params["shadow"])
+    on_flat = partial(kernels.touched_rows, pattern=eqn.params["pattern"])
     return [Stacked(out_aval(eqn), _run(interpreter, on_flat, gradient.flat))]
 
 

@@ -1,0 +1,142 @@
+// The one call that XLA makes: a launch, which runs any number of independent jobs.
+
+#include <algorithm>
+#include <mutex>
+#include <variant>
+#include <vector>
+
+#include "duplicates.h"
+#include "floats.h"
+#include "lookups.h"
+#include "pages.h"
+#include "plan.h"
+#include "program.h"
+#include "queues.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace tfl {
+namespace {
+
+namespace ffi = xla::ffi;
+
+using Job = std::variant<Lookup, Bags, Grouping, Program, Queues>;  // as in backend.py
+
+constexpr int64_t kFloatsPerTask = 1 << 15;
+constexpr int64_t kFloatsPerHelper = 1 << 15;  // less is done before a sleeping thread wakes
+
+Job ReadJob(Plan& plan) {
+  int64_t kind = plan.Number();
+  if (kind == 0) return Lookup(plan);
+  if (kind == 1) return Bags(plan);
+  if (kind == 2) return Grouping(plan);
+  if (kind == 3) return Program(plan);
+  return Queues(plan);
+}
+
+Rows AsRows(const ffi::AnyBuffer& buffer) {
+  ffi::DataType dtype = buffer.element_type();
+  Rows rows{static_cast<char*>(buffer.untyped_data()), Type::kOther, 1, 1};
+  if (dtype == ffi::F32) rows.type = Type::kFloat32;
+  if (dtype == ffi::BF16) rows.type = Type::kBfloat16;
+  if (dtype == ffi::F16) rows.type = Type::kFloat16;
+  auto shape = buffer.dimensions();
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    (axis ? rows.width : rows.height) *= shape[axis];
+  }
+  rows.row_bytes = rows.width * ffi::ByteWidth(dtype);
+  return rows;
+}
+
+template <class Kind>
+[[gnu::flatten, gnu::noinline]] void Run(const Kind& job, Range range) {
+  job.Run(range);
+}
+
+void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
+  struct Task {
+    const Job* job;
+    Range range;
+  };
+  std::vector<Task> tasks;
+  int64_t floats = 0;
+  for (const Job& job : jobs) {
+    int64_t items = std::visit([](auto& kind) { return kind.items(); }, job);
+    // A row costs a cache line, however narrow it is.
+    int64_t width =
+        std::max<int64_t>(16, std::visit([](auto& kind) { return kind.item_width(); }, job));
+    int64_t step = std::max<int64_t>(1, kFloatsPerTask / width);
+    for (int64_t begin = 0; begin < items; begin += step) {
+      tasks.push_back({&job, {begin, std::min(items, begin + step)}});
+    }
+    floats += items * width;
+  }
+  // A grouping cannot be shared, so it would keep the other threads waiting if it came last.
+  std::stable_partition(tasks.begin(), tasks.end(),
+                        [](Task task) { return std::holds_alternative<Grouping>(*task.job); });
+  // A first phase of its own would cost a second wake-up, so each job's first task prepares it.
+  std::vector<std::once_flag> prepared(jobs.size());
+  int64_t helpers = std::min(pool.num_threads() - 1, floats / kFloatsPerHelper);
+  ParallelFor(pool, helpers, jobs.size() + tasks.size(), [&](size_t index) {
+    size_t job = index < jobs.size() ? index : tasks[index - jobs.size()].job - jobs.data();
+    std::call_once(prepared[job],
+                   [&] { std::visit([](auto& kind) { kind.Prepare(); }, jobs[job]); });
+    if (index < jobs.size()) return;
+    Range range = tasks[index - jobs.size()].range;
+    std::visit([&](auto& kind) { Run(kind, range); }, jobs[job]);
+  });
+}
+
+ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) try {
+  std::vector<Rows> buffers;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    buffers.push_back(AsRows(*operands.get<ffi::AnyBuffer>(i)));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    Rows result = AsRows(**results.get<ffi::AnyBuffer>(i));
+    auto is_result = [&](const Rows& operand) { return operand.data == result.data; };
+    bool in_place = std::any_of(buffers.begin(), buffers.end(), is_result);
+    in_place ? UseHugePagesForTable(result) : UseHugePagesForResult(result);
+    buffers.push_back(result);
+  }
+  Plan plan(numbers.begin(), numbers.end(), std::move(buffers));
+  std::vector<Job> jobs;
+  while (!plan.done()) jobs.push_back(ReadJob(plan));
+  RunJobs(pool, jobs);
+  return ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "The row kernels ran out of memory.");
+}
+
+auto Signature() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Attr<ffi::Span<const int64_t>>("plan")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+}  // namespace
+}  // namespace tfl
+
+#pragma GCC visibility push(default)
+
+// A digest of these files, by which _library.py notices a library built from other ones.
+extern "C" const char* tfl_source_digest() { return TFL_SOURCE_DIGEST; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch, tfl::Launch, tfl::Signature());
+
+// The best build for this processor, by its name in _build.py. The portable one is asked.
+extern "C" const char* tfl_best_instructions() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return "avx512";
+  }
+  if (__builtin_cpu_supports("avx2")) return "avx2";  // every such processor has F16C too
+#endif
+  return "portable";
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,1 @@
+"""Gathers primitives and the arithmetic between them into launches, for any platform."""

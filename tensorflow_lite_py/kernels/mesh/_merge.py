@@ -1,0 +1,99 @@
+"""Merges duplicate ids among slots that are split over devices.
+
+If the table is split too, each id's sum goes to its *home*, the device that holds its row, so that
+the update needs no further exchange. Each device then has some more slots than before. If one is
+home to too many, each sum stays with one of the devices that looked the id up instead.
+
+If the table is whole on every device, it has few rows, and each of them gets a slot.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from ..primitives._kernel import Kernel
+from ..primitives._merge import (
+    Groups,
+    Term,
+    TermLayout,
+    group_ids,
+    layout_of,
+    slot_values,
+    sum_rows,
+)
+from ..primitives._rows import picked
+from ..primitives._sharding import device_count, on_mesh, replicated, row_axes, split_like, unsplit
+from ._spread import Spread
+
+
+def capacity(slots: int, devices: int) -> int:
+    """How many of a device's slots go to each other device in one round.
+
+    An even share, an eighth more for uneven homes, and five standard deviations more for chance.
+    """
+    share = slots / devices
+    return min(slots, math.ceil(1.125 * share + 5 * math.sqrt(share)) + 4)
+
+
+def group_spread(
+    ids: jax.Array, height: int, spread: Spread | None
+) -> tuple[Groups, Spread | None]:
+    """`group_ids`, and how the distinct ids are spread."""
+    if spread is None:
+        return group_ids(ids, height), None
+    distinct, owners, *at_home = group_spread_p(ids, height=height, has_homes=spread.has_homes)
+    merged = replace(spread, merged_from=ids, at_home=next(iter(at_home), None))
+    return Groups(distinct, owners), merged
+
+
+def sum_spread(
+    owners: jax.Array, terms: Sequence[Term], count: int, spread: Spread | None
+) -> jax.Array:
+    """`sum_rows`, where `spread` is that of the owners and the terms."""
+    if spread is None:
+        return sum_rows(owners, jax.tree.map(replicated, terms), count)
+    params = {"layout": layout_of(terms), "count": count, "has_homes": spread.has_homes}
+    return sum_spread_p(owners, *jax.tree.leaves(terms), **params)[0]
+
+
+def gather_spread(
+    ids: jax.Array, rows: jax.Array, height: int, spread: Spread
+) -> tuple[jax.Array, jax.Array]:
+    """The slots that one device would have, in the same order, whole on every device."""
+    if spread.merged_from is None:
+        return spread.in_order(ids), spread.in_order(rows)
+    wanted = group_ids(spread.in_order(spread.merged_from), height).ids
+    owners = group_ids(jnp.concatenate([unsplit(ids), wanted]), height).owners
+    return wanted, picked(unsplit(rows), owners[len(ids) :], 0)
+
+
+def _group(ids: jax.Array, height: int, has_homes: bool) -> list[jax.Array]:
+    if not has_homes:
+        rows = jnp.arange(height, dtype=jnp.int32)
+        counts = sum_rows(unsplit(ids), [Term(jnp.ones(len(ids), jnp.float32))], height)
+        return [jnp.where(counts > 0, rows, height), ids]
+    aval = jax.typeof(ids)
+    devices = device_count(aval.sharding.mesh, row_axes(aval))
+    own = len(ids) // devices
+    room = devices * capacity(own, devices)
+    distinct, owners = group_ids(ids, height)
+    distinct = jnp.pad(
+        distinct.reshape(devices, own), [(0, 0), (0, room - own)], constant_values=height
+    )
+    owners = owners // own * room + owners % own
+    at_home = on_mesh(jnp.asarray(False), aval.sharding.mesh)
+    return [split_like(distinct.ravel(), ids), split_like(owners, ids), at_home]
+
+
+def _sum(
+    owners: jax.Array, *operands: jax.Array, layout: TermLayout, count: int, has_homes: bool
+) -> list[jax.Array]:
+    sums = sum_rows(unsplit(owners), [Term(unsplit(slot_values(operands, layout)))], count)
+    return [split_like(sums, owners) if has_homes else sums]
+
+
+group_spread_p = Kernel("group_spread", _group, is_job=True)
+sum_spread_p = Kernel("sum_spread", _sum, is_job=True)

@@ -1,0 +1,160 @@
+"""Lookups and sums on one device of a mesh. This runs inside `shard_map`.
+
+Each has two forms. As a rule, a distinct id goes to its home, in rounds. But a bag's ids share one
+row, so among few devices it takes fewer bytes, and no rounds, to show every bag to *all* of them.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+
+from ..._arrays import Arrays
+from ..fusion._launch import Jobs
+from ..primitives._ids import in_range, in_shard
+from ..primitives._lookups import look_up, sum_bags, sum_bags_p
+from ..primitives._merge import Term, group_ids, sum_rows, terms_of
+from ..primitives._rows import take_rows, zero_padding
+from ..primitives._sharding import MeshAxes
+from ._exchange import RemoteCall, add_across, gather_from_all, group_at_homes, run_at_homes, swap
+from ._merge import capacity
+
+Operands = Sequence[Arrays]
+
+
+def suits_all(rows: int, slots: int, devices: int) -> bool:
+    """Whether `rows` for every device is at most twice a round's bytes, which take more copying."""
+    return rows <= 2 * capacity(slots, devices)
+
+
+class _Lookup(NamedTuple):
+    shard: jax.Array
+    height: int
+    ids: jax.Array
+    is_bag: bool
+    weights: jax.Array | None
+
+    @classmethod
+    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "_Lookup":
+        (shard, ids, *weights), height, eqn = operands, job.in_avals[0].shape[0], job.eqns[-1]
+        ids = ids if eqn.params.get("mode", "fill") == "fill" else jnp.clip(ids, 0, height - 1)
+        shard = lax.optimization_barrier(shard)  # tells the lowering that it is in memory
+        return cls(shard, height, ids, eqn.primitive is sum_bags_p, next(iter(weights), None))
+
+    def read(self, rows: jax.Array, places: jax.Array) -> jax.Array:
+        """The same lookup among other rows. A wrong id stays wrong."""
+        places = jnp.where(in_range(self.ids, self.height + 1), places, -1)
+        return sum_bags(rows, places, self.weights) if self.is_bag else look_up(rows, places)
+
+
+def read_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    """The table is whole on every device."""
+    return [[x.read(x.shard, x.ids)] for x in map(_Lookup.of, jobs, operands)]
+
+
+def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    def fetch(shard: jax.Array, ids: jax.Array, *_: Arrays) -> tuple[Arrays, Arrays]:
+        return [], [_rows_or_zeros(shard, ids)]
+
+    lookups, calls, places = list(map(_Lookup.of, jobs, operands)), [], []
+    for x in lookups:
+        distinct, owners = group_ids(x.ids.ravel(), x.height)
+        room = capacity(len(distinct), lax.axis_size(axes))
+        calls.append(RemoteCall(partial(fetch, x.shard), distinct, x.height, room, []))
+        places.append(owners.reshape(x.ids.shape))
+    fetched = (rows for _, (rows,) in run_at_homes(calls, axes))
+    return [[x] for x in map(_Lookup.read, lookups, fetched, places)]
+
+
+def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    def share(x: _Lookup, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
+        mine = in_shard(ids, len(x.shard), axes)
+        if not x.is_bag:
+            return _rows_or_zeros(x.shard, mine)
+        return x._replace(ids=ids, weights=weights).read(x.shard, mine)
+
+    def combine(x: _Lookup, shares: jax.Array) -> jax.Array:
+        if x.is_bag:
+            return sum(jnp.split(shares, lax.axis_size(axes))[1:], shares[: len(x.ids)])
+        places = x.ids // len(x.shard) * len(x.ids) + lax.iota(jnp.int32, len(x.ids))
+        return x.read(shares, jnp.minimum(places, len(shares)))
+
+    lookups = list(map(_Lookup.of, jobs, operands))
+    everyones = gather_from_all([(x.ids, x.weights) for x in lookups], axes)
+    shares = swap([share(x, *own) for x, own in zip(lookups, everyones, strict=True)], axes)
+    return [[x] for x in map(combine, lookups, shares)]
+
+
+def group_split(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    heights = [job.eqns[-1].params["height"] for job in jobs]
+    return list(map(_wanted, jobs, group_at_homes([ids for (ids,) in operands], heights, axes)))
+
+
+def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    """Row `i` gets slot `i`, if any device has looked it up."""
+    heights = [job.eqns[-1].params["height"] for job in jobs]
+    marks = [
+        jnp.zeros(height, jnp.int32).at[ids].set(1, mode="drop")
+        for height, (ids,) in zip(heights, operands, strict=True)
+    ]
+    groups = [
+        [jnp.where(total > 0, lax.iota(jnp.int32, len(total)), len(total)), ids]
+        for total, (ids,) in zip(add_across(marks, axes), operands, strict=True)
+    ]
+    return list(map(_wanted, jobs, groups))
+
+
+def _wanted(job: ClosedJaxpr, groups: Arrays) -> Arrays:
+    """A job loses any result that is not used."""
+    made = dict(zip(job.eqns[-1].outvars, groups, strict=True))
+    return [made[var] for var in job.jaxpr.outvars]
+
+
+class Sum(NamedTuple):
+    owners: jax.Array
+    terms: list[Term]
+    sums: int  # on all devices
+
+    @classmethod
+    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Sum":
+        given, eqn = dict(zip(job.jaxpr.invars, operands, strict=True)), job.eqns[-1]
+        owners, *rest = (given[var] for var in eqn.invars)
+        return cls(owners, terms_of(rest, eqn.params["layout"]), eqn.params["count"])
+
+
+def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    def add(owners: jax.Array, totals: Arrays, rows: Arrays) -> tuple[Arrays, Arrays]:
+        return [totals[0] + sum_rows(owners, [Term(rows[0])], len(totals[0]))], []
+
+    calls, devices = [], lax.axis_size(axes)
+    for owners, terms, count in map(Sum.of, jobs, operands):
+        distinct, local_owners = group_ids(owners, count)
+        sums = sum_rows(local_owners, terms, len(owners))
+        nothing = jnp.zeros_like(sums, shape=(count // devices, *sums.shape[1:]))
+        calls.append(RemoteCall(add, distinct, count, len(nothing) // devices, [nothing], [sums]))
+    return [totals for totals, _ in run_at_homes(calls, axes)]
+
+
+def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    sums = list(map(Sum.of, jobs, operands))
+    results: list[Arrays] = []
+    by_term = [
+        (lax.split(x.owners, [len(term.rows) * term.repeats for term in x.terms]), x.terms)
+        for x in sums
+    ]
+    for x, (owners, terms) in zip(sums, gather_from_all(by_term, axes), strict=True):
+        count = x.sums // lax.axis_size(axes)
+        results.append([sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
+    return results
+
+
+def sum_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    return add_across([[sum_rows(*x)] for x in map(Sum.of, jobs, operands)], axes)
+
+
+def _rows_or_zeros(shard: jax.Array, ids: jax.Array) -> jax.Array:
+    return zero_padding(ids, take_rows(shard, ids), len(shard))

@@ -1,0 +1,1 @@
+"""The row operations: each a JAX primitive, with the plain form that defines it and its rules."""
