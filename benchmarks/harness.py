@@ -1,22 +1,29 @@
 """Times contenders in turns, so that a noisy machine slows them all alike."""
 
 import gc
-import importlib
+import importlib.metadata
+import json
 import os
+import platform
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from subprocess import PIPE, Popen
 from types import ModuleType
 from typing import Any
 
 import jax
 
+from tensorflow_lite_py import kernels
+
 OURS = "tfl"
 WRAPPED = "tfl, row_sparse"  # the default route
+PACKAGES = {"jax", "optax", "flax", "keras", "tensorflow_cpu", "torch", "fbgemm_gpu_cpu"}
+PACKAGES |= {"faiss_cpu", "torchrec"}
 
 
 @dataclass
@@ -86,6 +93,24 @@ def in_processes(commands: Sequence[Sequence[object]], **variables: str) -> Iter
 
 def report(loss: float) -> None:
     print("loss", float(loss), flush=True)
+
+
+def setting() -> dict[str, object]:
+    installed = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "kernels": kernels.backend_for().describe(),
+        "cores": os.cpu_count(),
+        "machine": platform.machine(),
+        "python": platform.python_version(),
+        "versions": {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
+    }
+
+
+def write_figures(path: Path, suites: dict[str, list[Result]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figures = {name: list(map(asdict, results)) for name, results in suites.items()}
+    path.write_text(json.dumps(setting() | figures, indent=1) + "\n")
 
 
 def run_suite(name: str) -> list[Result]:

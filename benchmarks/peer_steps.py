@@ -40,7 +40,8 @@ def tensorflow(work: Work) -> Contender | None:
     return Contender(lambda ids: step(ids).numpy(), prepare)
 
 
-def pytorch(work: Work, lazy_adam: bool = False) -> Contender | None:
+def pytorch(work: Work, lazy_adam: bool = False, compiled: bool = False) -> Contender | None:
+    """`torch.compile` takes no sparse gradient, so `compiled` is for all but the lookups."""
     if (torch := peer("torch")) is None:
         return None
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -62,12 +63,14 @@ def pytorch(work: Work, lazy_adam: bool = False) -> Contender | None:
     else:
         optimizer = torch.optim.Adagrad(params, LEARNING_RATE, initial_accumulator_value=0.1)
 
+    loss_of = torch.compile(_torch_loss, dynamic=False) if compiled else _torch_loss
+
     def run(ids: list[Any]) -> float:
         optimizer.zero_grad()
         rows = []
         for spec, layer, own in zip(work.tables, layers, ids, strict=True):
             rows += [layer(own)] if spec.bag else layer(own).unbind()
-        loss = _torch_loss(torch, torch.cat(rows, 1) if work.mlp else rows, mlp)
+        loss = loss_of(torch, torch.cat(rows, 1) if work.mlp else rows, mlp)
         loss.backward()
         optimizer.step()
         return loss.item()  # on a GPU, this waits for the whole stream

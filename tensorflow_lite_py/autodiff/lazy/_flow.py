@@ -196,7 +196,7 @@ class Flow:
         return None
 
     def _main(self, var: Var, sources: list[Var], bare: set[Var]) -> list[Var]:
-        """Of the sources that follow from a history's start, those that the history goes on through."""
+        """Of the sources that follow from the start, those that the history goes on through."""
         generations = list(map(self.generation, sources))
         if self.op(var) in SUMS and len({*generations}) == 2:
             older, newer = sorted(sources, key=self.generation)
