@@ -15,6 +15,7 @@ from .._streaming_metric import StreamingMetric, state_of
 from ..variables._access import is_eager
 from ..variables._keras import refuse_keras
 from ..variables._variable import Variable, is_variable
+from ._leaves import jax_can_hold, stays_on_host
 
 Entries = dict[str, Any]  # Variables, arrays and numbers, by name
 
@@ -48,6 +49,12 @@ def entries_of(state: PyTree) -> Entries:
             found += [(joined(name, key), variable) for key, variable in state_of(leaf).items()]
         elif isinstance(leaf, VariableStore):
             found += [(joined(name, key), variable) for key, variable in leaf.variables.items()]
+        elif _is_more_than_an_array(leaf):
+            raise TypeError(
+                f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, of which a "
+                "checkpoint would keep only the numbers. Pass np.asarray of it, and any mask or "
+                "units as arrays of their own."
+            )
         elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float):
             found.append((name, leaf))
         else:
@@ -59,6 +66,12 @@ def entries_of(state: PyTree) -> Entries:
     if repeated := [name for name, count in Counter(n for n, _ in found).items() if count > 1]:
         raise ValueError(f"state holds two values under each of the names {repeated}. Rename one.")
     return dict(found)
+
+
+def _is_more_than_an_array(leaf: object) -> bool:
+    kind = type(leaf)
+    is_plain = kind in (np.ndarray, np.memmap) or kind.__module__.startswith("jax.")
+    return isinstance(leaf, np.ndarray) and not is_plain
 
 
 def trained_by(state: PyTree, entries: Entries) -> dict[str, str]:
@@ -95,7 +108,13 @@ def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: 
         if name not in entries:
             problems += [] if partial else [f"{name!r} is in the checkpoint, but not in state"]
             continue
-        new = description(entries[name])
+        new = description(leaf := entries[name])
+        if (
+            isinstance(leaf, int)
+            and {old.dtype, new["dtype"]} == {"int64", "uint64"}
+            and not old.shape
+        ):
+            continue  # a Python int holds either
         shape = tuple(new["shape"])
         has_grown = partial and old.shape and shape[1:] == old.shape[1:] and shape > old.shape
         # The dtype of an IndexedSlices' indices ends in advice, whose wording is not fixed.
@@ -105,8 +124,13 @@ def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: 
                 f"{name!r} was saved as {old.dtype}{list(old.shape)}, "
                 f"but is {new['dtype']}{new['shape']}"
             )
-        elif has_grown and isinstance(entries[name], jax.ShapeDtypeStruct):
+        elif has_grown and isinstance(leaf, jax.ShapeDtypeStruct):
             problems.append(f"{name!r} has grown, but has no values for its further rows")
+        elif not (stays_on_host(leaf) or jax_can_hold(leaf)):
+            problems.append(
+                f"{name!r} is {old.dtype}, which JAX cannot hold: restore it into a NumPy array "
+                "or, for 64 bits, turn on jax_enable_x64"
+            )
     if problems:
         raise ValueError(
             f"state does not match {path}, so nothing was restored:\n  "

@@ -1,16 +1,27 @@
-"""The folders of a run's checkpoints: naming, finding and deleting them."""
+"""Finds the steps in a run's directory, and puts them in order. It changes nothing."""
 
 import operator
 import os
 import re
-import shutil
+import stat
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 Directory = str | os.PathLike[str]
 
 MANIFEST = "manifest/metadata"
-_DELETING = ".deleting"
+ROLLBACKS = "rollbacks-"
+# Where a save writes, before it has the step's name.
+SAVE = re.compile(r"[0-9]+\.save-(?P<machine>[0-9a-f]+)-(?P<pid>[0-9]{1,9})-[0-9a-f]+")
+
+
+class Step(NamedTuple):
+    """Steps sort from the first to the last: those saved since a rollback follow all others."""
+
+    rollbacks: int
+    number: int
+    is_whole: bool
 
 
 def latest_checkpoint(directory: Directory) -> int | None:
@@ -27,27 +38,72 @@ def latest_checkpoint(directory: Directory) -> int | None:
     >>> print(tfl.latest_checkpoint("new-run"))
     None
     """
-    last = max(whole_steps(directory), default=None)
-    if (begun := last_step(directory)) != last:
-        warnings.warn(f"Step {begun} in {directory} has lost its {MANIFEST}.", stacklevel=2)
-    elif last is None and any(local_path(directory).glob("*.data-*-of-*")):
+    steps = steps_in(root := local_path(directory))
+    if steps and not steps[-1].is_whole:
+        warnings.warn(
+            f"Step {steps[-1].number} in {directory} has lost its {MANIFEST}.", stacklevel=2
+        )
+    elif not steps and any(root.glob("*.data-*-of-*")):
         warnings.warn(
             f"{directory} holds TensorFlow checkpoints, which this library cannot read, so a run "
             "would start from step 0. Read them with tf.train.load_checkpoint instead.",
             stacklevel=2,
         )
-    return last
+    return next((step.number for step in reversed(steps) if step.is_whole), None)
 
 
-def whole_steps(directory: Directory) -> list[int]:
-    return _steps_with(MANIFEST, directory)
+def steps_in(root: Path) -> list[Step]:
+    """Every step that a save finished, whatever has become of it since."""
+    while True:
+        names = {name for name in names_in(root) if re.fullmatch("0|[1-9][0-9]*", name)}
+        steps = sorted(filter(None, (step_at(root / name) for name in names)))
+        if names <= names_in(root):  # or else a saver has just replaced one by a later step
+            return steps
 
 
-def last_step(directory: Directory) -> int | None:
-    """The last step that a save finished, whatever has become of it since."""
-    return max(
-        [*_steps_with("manifest", directory), *_steps_with("arrays", directory)], default=None
-    )
+def step_at(path: Path) -> Step | None:
+    names = names_in(folder := folder_of(path))
+    if folder == path and not names & {"manifest", "arrays"}:
+        return None
+    counts = (re.fullmatch(f"{ROLLBACKS}([0-9]+)", name) for name in names)
+    rollbacks = max((int(count[1]) for count in counts if count), default=0)
+    return Step(rollbacks, int(path.name), has_manifest(folder))
+
+
+def has_manifest(folder: Path) -> bool:
+    return (folder / MANIFEST).name in names_in((folder / MANIFEST).parent)
+
+
+def folder_of(path: Path) -> Path:
+    """Where a step's files are: `path`, unless that is a marker file, which names their folder."""
+    name = marker_text(path) or ""
+    is_own = SAVE.fullmatch(name) and name.startswith(f"{path.name}.")
+    return path.with_name(name) if is_own else path
+
+
+def marker_text(path: Path) -> str | None:
+    try:
+        if stat.S_ISREG(path.stat().st_mode):
+            with path.open(errors="replace") as file:
+                return file.read(255)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return None
+
+
+def names_in(folder: Path) -> set[str]:
+    # `glob` and `exists` would take a folder that cannot be read just now for an empty one.
+    try:
+        return set(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def contents(folder: Path) -> list[Path]:
+    """Everything below `folder`. Unlike `rglob`, it raises if it cannot look."""
+    with os.scandir(folder) as scan:
+        found = [(Path(x), x.is_dir(follow_symlinks=False)) for x in scan]
+    return [x for path, is_dir in found for x in [*(contents(path) if is_dir else []), path]]
 
 
 def step_path(directory: Directory, step: int) -> Path:
@@ -70,22 +126,4 @@ def local_path(directory: Directory) -> Path:
             f"directory is a URL, {name!r}, but checkpoints need a file system. Mount the bucket, "
             f"or save to a local folder and copy it. For a folder of this name, write ./{name}."
         )
-    return Path(name).absolute()
-
-
-def delete_older(directory: Directory, step: int, keep: int) -> None:
-    """Keeps the newest `keep` whole steps, and `step`. A folder loses its name before its files."""
-    for old in sorted(whole_steps(directory))[:-keep]:
-        if old != step and (path := step_path(directory, old)).is_dir():
-            shutil.rmtree(path.with_suffix(_DELETING), ignore_errors=True)
-            path.rename(path.with_suffix(_DELETING))
-    for path in local_path(directory).glob(f"*{_DELETING}"):
-        if path.stem.isdecimal():
-            path.unlink() if path.is_symlink() else shutil.rmtree(path)
-
-
-def _steps_with(item: str, directory: Directory) -> list[int]:
-    # A save works in a folder with a suffix, and takes the step's name only when it is whole.
-    root = local_path(directory)
-    names = (path.relative_to(root).parts[0] for path in root.glob(f"*/{item}"))
-    return [int(name) for name in names if name.isdecimal()]
+    return Path(name).resolve()

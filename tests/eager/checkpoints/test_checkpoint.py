@@ -212,7 +212,7 @@ def train(directory, die_saving=None):
 
 def test_a_run_killed_while_saving_resumes_bit_for_bit(tmp_path):
     settings = {  # bits match only under the same compiler settings
-        "PYTHONPATH": str(HERE.parent.parent),
+        "PYTHONPATH": str(HERE.parents[2]),
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations")),
     }

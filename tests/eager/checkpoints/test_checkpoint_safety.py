@@ -109,7 +109,7 @@ def test_keep_deletes_only_older_whole_steps(tmp_path):
     with pytest.raises(ValueError, match="keep must be 1 or more"):
         tfl.save_checkpoint(tmp_path, 11, 1.0, keep=0)
     tfl.save_checkpoint(tmp_path, 3, 1.0, keep=1)
-    assert sorted(os.listdir(tmp_path)) == ["0", "10", "3", "notes"]
+    assert sorted(os.listdir(tmp_path)) == ["0", "10", "3", "9", "notes"]
 
 
 @pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
