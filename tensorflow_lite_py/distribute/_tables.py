@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,8 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
 
     Args:
         table: an array, or a function that makes it, so that each device computes only its own
-            rows. Of a memory-mapped NumPy array, each process reads only its own rows.
+            rows. Of a memory-mapped NumPy array, each process reads only its own rows. Values
+            that JAX would change, in narrowing them to 32 bits, raise.
         mesh: its size must divide the row count; see `padded_rows`.
 
     Returns:
@@ -45,7 +47,11 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
     >>> tfl.distribute.shard_table(lambda: jnp.ones((64, 4)), mesh).shape
     (64, 4)
     """
-    shape = jax.eval_shape(table).shape if callable(table) else np.shape(table)
+
+    def make() -> jax.Array:
+        return _unchanged_in_jax(table())  # type: ignore[operator]
+
+    shape = jax.eval_shape(make).shape if callable(table) else np.shape(table)
     if not shape:
         raise ValueError("table must be [rows, ...], got a scalar.")
     if shape[0] % mesh.size:
@@ -57,14 +63,32 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     if callable(table):
         # Explicit axes would type the fresh table as replicated, and make it on every device.
-        make = jax.sharding.auto_axes(table, out_sharding=sharding) if mesh.explicit_axes else table
-        return jax.jit(make, out_shardings=sharding)()
+        split = jax.sharding.auto_axes(make, out_sharding=sharding) if mesh.explicit_axes else make
+        return jax.jit(split, out_shardings=sharding)()
     if isinstance(table, jax.core.Tracer):
         constrain = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
         return constrain(table, sharding)
     if isinstance(table, jax.Array):
         return jax.device_put(table, sharding)
-    return jax.make_array_from_callback(shape, sharding, np.asarray(table).__getitem__)
+    host = np.asanyarray(table)
+    return jax.make_array_from_callback(shape, sharding, lambda rows: _unchanged_in_jax(host[rows]))
+
+
+def _unchanged_in_jax(rows: Any) -> Any:
+    """NumPy's rows in the dtype that JAX would give them, if that keeps every value."""
+    if not isinstance(rows, np.ndarray):
+        return rows
+    if np.ma.is_masked(rows):
+        raise TypeError("table is masked, and JAX would drop the mask. Pass table.filled(value).")
+    rows = np.asarray(rows, rows.dtype.newbyteorder("="))
+    with np.errstate(over="ignore"):
+        narrow = rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype), copy=False)
+    if narrow is not rows and (changed := (narrow != rows) & ~np.isnan(rows)).any():
+        raise ValueError(
+            f"table holds {rows[changed][0]}, which does not fit {narrow.dtype}. Turn on "
+            f"jax_enable_x64 or, to accept the loss, cast it with .astype(np.{narrow.dtype})."
+        )
+    return narrow
 
 
 def interleave_ids(ids: ArrayLike, rows: int) -> jax.Array:
@@ -75,7 +99,7 @@ def interleave_ids(ids: ArrayLike, rows: int) -> jax.Array:
 
     Args:
         ids: integers of any shape. Padding and other ids out of range stay as they are.
-        rows: the table's height.
+        rows: the table's height. Another `rows` gives other numbers, so keep it if the table grows.
 
     Returns:
         The rows to look up. No two ids share one.

@@ -179,6 +179,23 @@ def test_a_table_is_initialised_shard_by_shard(kind):
     assert memory.temp_size_in_bytes < 10**7 * 8 * 4 // 2
 
 
+@pytest.mark.parametrize("made", [False, True], ids=["array", "function"])
+def test_a_table_is_sharded_whole_or_refused(made):
+    def sharded(table):
+        return np.asarray(shard_table((lambda: table) if made else table, mesh_of(2)))
+
+    wide = [[1, 2**40 + 5], np.uint64([1, 2**32]), [1, 0.1], [1, 1e300], [1, 0.1j]]
+    for table in map(np.array, wide):
+        with pytest.raises(ValueError, match="does not fit"):
+            sharded(table)
+        with jax.enable_x64(True):
+            assert sharded(table).tolist() == table.tolist()
+    for table in np.array([-1, 2**31 - 1]), np.array([0.5, np.nan]), np.arange(8, dtype=">u4")[::2]:
+        np.testing.assert_array_equal(sharded(table), table)
+    with pytest.raises(TypeError, match="masked"):
+        sharded(np.ma.masked_equal([1, 2], 2))
+
+
 def test_bad_arguments():
     assert [padded_rows(rows, mesh_of(4)) for rows in (0, 1, 4, 10)] == [0, 4, 4, 12]
     with pytest.raises(ValueError, match=r"padded_rows\(10, mesh\) = 12"):
