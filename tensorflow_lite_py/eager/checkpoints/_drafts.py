@@ -1,7 +1,7 @@
 """The folders that saves write in. Each has one owner, and is cleared away once that has gone.
 
 Orbax gives all savers of a step one temporary folder, and its clean-up takes live ones too. Here a
-folder's name says which process owns it. Locks would not do: a bucket's stop at the host.
+folder's name says which process owns it. A lock on a bucket would be seen by one host alone.
 """
 
 import contextlib
