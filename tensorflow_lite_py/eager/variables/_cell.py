@@ -1,8 +1,8 @@
 """A Variable's storage. The rest of the package uses a Variable through its cell.
 
 A cell holds an ordinary array, and knows whether anyone else may hold it too. A whole read hands
-the array out for free. An update donates it, so works in place; if it was handed out, the update
-first makes the one copy that keeps the earlier read valid. Row reads only borrow it.
+the array out for free. An update donates it, so works in place; if the read may still be held, the
+update first makes the one copy that keeps it valid. Row reads only borrow it.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 
 from ..._arrays import is_inexact
 from ...sparse._indexed_slices import Gradient
+from ._aliases import alias_of, is_worth_sparing, may_have_alias
 from ._interrupts import Uninterrupted
 from ._placement import ANYWHERE, Placement
 
@@ -87,6 +88,9 @@ class Cell:
 
     def owned(self) -> jax.Array:
         """The stored array, safe to donate."""
+        if self._shared and is_worth_sparing(self.stored()):
+            self.array = alias_of(self.stored())  # the old object lives on only if another holds it
+            self._shared = may_have_alias(self.array)
         if self._shared or self._pins:
             self.commit(copy_of(self.stored()))
         return self.stored()

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 
 from ..._arrays import ArrayFunction, Arrays, PyTree
 from ..._jaxprs import AnyJaxpr, opened
+from ._aliases import alias_of
 from ._cell import Cell
 
 Trace = Any  # a `jax.core.Trace`, with members that its base class does not declare
@@ -208,9 +209,7 @@ def alias(value: Any, trace: Trace) -> jax.Array:
     if trace is not EAGER:
         with under(trace):
             return jnp.copy(value)
-    sharding = value.sharding
-    pieces = [value] if sharding.num_devices == 1 else [x.data for x in value.addressable_shards]
-    return type(value)(value.aval, sharding, pieces, value.committed, True)  # skips its checks
+    return alias_of(value)
 
 
 _JAXPRS = core.Jaxpr, core.ClosedJaxpr

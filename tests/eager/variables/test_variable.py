@@ -257,6 +257,25 @@ def test_float64(x64):
     assert tape.gradient(y, v).item() == 2 + 2.0**-39
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize(
+    "hold",
+    [None, lambda x: x, jax.device_put, np.asarray, lambda x: x.addressable_data(0), tfl.Variable],
+    ids=["dropped", "itself", "device_put", "NumPy", "a shard", "assigned"],
+)
+def test_a_large_table_is_copied_only_while_a_read_is_held(hold, replicas):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:replicas], "replicas")
+    with tfl.distribute.MirroredStrategy(mesh).scope():
+        table = tfl.Variable(jnp.zeros((2**23, 1)))
+        held = hold(table.value) if hold else table.value.sum()
+    if hold is tfl.Variable:
+        table.assign(held.assign(table.value).value)
+    first = lambda: table._cell.array.addressable_data(0).unsafe_buffer_pointer()  # noqa: E731
+    before = first()
+    table.scatter_add(tfl.IndexedSlices(jnp.ones((1, 1)), [0], table.shape))
+    assert (held.sum(), table[0], first() == before) == (0, 1, hold is None)
+
+
 def test_a_compiled_lookup_under_a_tape_and_a_tree_structure_copy_nothing():
     table, optimizer = tfl.Variable(jnp.ones((1000, 2))), tfl.Optimizer(optax.sgd(1.0))
     model, before = tfl.function(lambda ids: jnp.square(table[ids]).sum()), address(table)
