@@ -13,16 +13,16 @@ import tensorflow_lite_py as tfl
 ROOT = Path(tfl.__file__).parent
 # Lowest first. A module belongs to the longest name that it starts with.
 LAYERS = """
-    _arrays _hashing _splices _jaxprs _primitives _drafts _optional _moved
+    _arrays _hashing _splices _jaxprs _primitives _drafts _optional _moved _callers
     kernels.primitives kernels.fusion kernels.backends.base kernels.backends.xla
     kernels.backends.accelerator kernels.backends.cpu kernels.mesh kernels.backends kernels
     _norms sparse ops metrics sampling losses
     autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._sparsity_patterns
     autodiff._traffic autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
     autodiff._pullback autodiff._grad
-    autodiff._steps autodiff._speed_up autodiff.explain autodiff._row_sparse
+    autodiff._steps autodiff._speed_up autodiff._keras_copies autodiff.explain autodiff._row_sparse
     optimizers
-    eager._callers eager.variables eager.tape eager eager.checkpoints
+    eager.variables eager.tape eager eager.checkpoints
     distribute
 """.split()  # noqa: SIM905
 FILES = {
@@ -86,7 +86,7 @@ def test_no_two_classes_share_a_name():
 
 
 def test_one_module_inspects_the_stack():
-    assert [m for m, path in FILES.items() if "_getframe" in path.read_text()] == ["eager._callers"]
+    assert [m for m, path in FILES.items() if "_getframe" in path.read_text()] == ["_callers"]
 
 
 def test_nothing_imports_a_private_module_of_jax():

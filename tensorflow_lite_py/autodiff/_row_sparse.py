@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from .._arrays import check_arguments_fit
 from .._jaxprs import labelled
 from . import _keras, _steps
+from ._keras_copies import follow_copies
+from ._keras_state import keeping_any_runs_state
 from ._rewrite import rewrite
 from ._speed_up import WRAPPED, mark_wrapper, masked, unwrapped
 from .explain import explain_traced
@@ -48,14 +50,16 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         raise TypeError(f"step must be callable, got {step!r}.")
     # The pass cannot make lazy what it has already rewritten.
     plain = unwrapped(step)[0] if lazy else step
-    if _keras.is_train_step(plain):
-        _keras.prepare_for_fit(plain, lazy)
+    method = _keras.train_step_in(step)
+    if lazy and method:
+        _keras.check_can_be_lazy(method)
 
     @functools.wraps(step, updated=())
+    @keeping_any_runs_state()
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
         check_arguments_fit(args, kwargs)
-        if lazy and _keras.is_train_step(plain):  # it may have been compiled again
-            _keras.check_can_be_lazy(plain)
+        if lazy and method:  # it may have been compiled again
+            _keras.check_can_be_lazy(method)
         traced = _steps.trace_step(plain, args, kwargs, check=True)
         if strict:
             _check_stays_sparse(traced, lazy)
@@ -64,6 +68,9 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         return traced.rebuild([x if isinstance(x, jax.Array) else jnp.asarray(x) for x in outputs])
 
     mark_wrapper(sparse_step, lazy)
+    if method:
+        _keras.prepare_for_fit(method)
+        follow_copies(method.__self__, sparse_step, functools.partial(row_sparse, strict=strict))
     return cast(Step, sparse_step)
 
 

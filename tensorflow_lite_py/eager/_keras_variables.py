@@ -10,8 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .. import _callers
 from .._arrays import is_inexact
+from ..autodiff._keras_state import State, Step, keeper_of
 from .variables import _tracing
+from .variables._access import spendable, store, writing
+from .variables._cell import Cell
 from .variables._frame import current_frame
 from .variables._placement import Placement, default_placement, placing
 from .variables._variable import Variable, cell_of
@@ -55,6 +59,8 @@ def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable
     else:
         everything = [*model.variables, *_recurrent_states(model)]
         _move(everything, set(map(id, model.variables)) - set(map(id, model.weights)), placement)
+    if hasattr(model, "fit"):
+        keeper_of(model)
     trainable = () if is_metric else model.trainable_variables
     return [x.backing for x in (trainable if trainable_only else everything)]
 
@@ -71,7 +77,6 @@ def _move(variables: list[Any], seeds: set[int], placement: Placement) -> None:
     if not (new := [x for x in variables if not isinstance(x, _Backed)]):
         return
     _check_can_move(new)
-    _give_fit_copies()
     # All are made before any is swapped in, so that a failure leaves the model as it was.
     made = [_variable_for(x, placement.for_seeds() if id(x) in seeds else placement) for x in new]
     for own, variable in zip(new, made, strict=True):
@@ -79,20 +84,22 @@ def _move(variables: list[Any], seeds: set[int], placement: Placement) -> None:
         own.__class__, own.backing = _backed(own.__class__, id(own) in seeds), variable
 
 
-@functools.cache
-def _give_fit_copies() -> None:
-    """`fit` and `predict` donate the arrays that they read, which earlier reads may share."""
-    import keras
+def _step_in_place(step: Step, state: State) -> tuple[Any, State]:
+    """Keras donates the state, so a step is an update like any other.
 
-    read = keras.Model._get_jax_state
-
-    @functools.wraps(read)
-    def copied(model: Any, *args: Any, **kwargs: Any) -> Any:
-        state = read(model, *args, **kwargs)
-        is_moved = any(isinstance(x, _Backed) for x in [*model.variables, *model.metrics_variables])
-        return jax.tree.map(jnp.copy, state) if is_moved else state
-
-    keras.Model._get_jax_state = copied
+    Between steps, the state holds cells in place of their arrays. So the Variables are current at
+    every batch, and Keras holds nothing that their updates could delete.
+    """
+    old, structure = jax.tree.flatten(state)
+    with writing([x for x in old if isinstance(x, Cell)]):
+        lent = [spendable(x) if isinstance(x, Cell) else x for x in old]
+        outputs, new = step(jax.tree.unflatten(structure, lent))
+        kept = jax.tree.leaves(new)
+        for i, x in enumerate(old):
+            if isinstance(x, Cell):
+                store(x, kept[i])
+                kept[i] = x
+    return outputs, jax.tree.unflatten(structure, kept)
 
 
 class _Backed:
@@ -101,13 +108,25 @@ class _Backed:
     backing: Variable
 
     @property
-    def _value(self) -> jax.Array:
-        return self.backing.value
+    def _value(self) -> Any:
+        # Any model may share this variable, as a tower does, so each is met as it runs.
+        if (model := _callers.keras_model_taking_state()) is None:
+            return self._read()
+        keeper_of(model).take_step = _step_in_place
+        return cell_of(self.backing)
 
     @_value.setter
     def _value(self, value: jax.Array | None) -> None:
         if value is not None:  # fit and predict drop their references while they hold the arrays
             self.backing.assign(value)
+
+    def _read(self) -> jax.Array:
+        return self.backing.value
+
+    def assign(self, value: Any) -> Any:
+        if isinstance(value, Cell):  # a run is putting its state back
+            return value
+        return super().assign(value)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -126,8 +145,7 @@ class _Backed:
 class _BackedSeed(_Backed):
     """A generator's seed and count. Each replica adds its index to the seed, for its own draws."""
 
-    @_Backed._value.getter  # type: ignore[attr-defined]
-    def _value(self) -> jax.Array:
+    def _read(self) -> jax.Array:
         state, frame = self.backing.value, current_frame()
         index = frame.replica_index() if frame else None
         # A large odd stride, because layers are often seeded 1, 2, 3.

@@ -1,5 +1,5 @@
 """Eager mode recognises four callers by their stack frames. A failure here means that JAX or optax
-has changed one: read its new source, and bring `eager/_callers.py` up to date."""
+has changed one: read its new source, and bring `_callers.py` up to date."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.eager import _callers
+from tensorflow_lite_py import _callers
 
 
 def test_optax_taking_a_learning_rate():

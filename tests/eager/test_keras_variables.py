@@ -1,6 +1,9 @@
 """A Keras model under the tape trains as its own stateless calls do, and stays a Keras model."""
 
 import pickle
+import signal
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -212,3 +215,117 @@ def test_keras_own_variables_are_refused_with_the_way_out(tmp_path):
         tfl.keras_variables(layers.Dense(1))
     with pytest.raises(TypeError, match="Keras 3 model"):
         tfl.keras_variables(own)
+
+
+def address(variable):
+    return variable.value.unsafe_buffer_pointer()
+
+
+@needs_cpu
+@pytest.mark.parametrize("compile", [lambda step: step, tfl.function], ids=["eager", "compiled"])
+def test_no_call_copies_a_table(compile):
+    table = layers.Embedding(1_000_000, 8)
+    model = keras.Sequential([keras.Input((), dtype="int32"), table, layers.Dense(1)])
+    tower = keras.Sequential([keras.Input((), dtype="int32"), table])
+    model.compile("sgd", "mse")
+    model.train_step = tfl.row_sparse(model.train_step)
+    step, variable = compile(stepper(model, optax.sgd(0.1))), tfl.keras_variables(model)[0]
+    start = address(variable)
+    for use in (
+        lambda: model.predict_on_batch(IDS),
+        lambda: model.predict(IDS, batch_size=4, verbose=0),
+        lambda: tower.predict(IDS, verbose=0),
+        lambda: model.evaluate(IDS, TARGETS, verbose=0),
+        lambda: model.train_on_batch(IDS, TARGETS),
+        lambda: model.fit(IDS, TARGETS, verbose=0),
+        lambda: model(IDS),
+        model.get_weights,
+    ):
+        for call in use, lambda: step(IDS, TARGETS):
+            call()
+            assert address(variable) == start
+
+
+def test_a_model_that_shares_moved_layers_leaves_reads_whole_and_survives_an_error():
+    layer = layers.Dense(1, kernel_initializer="ones")
+    outer = keras.Sequential([keras.Input((1,)), layer, layers.Dense(1, kernel_initializer="ones")])
+    kernel = tfl.keras_variables(layer)[0]
+    before = kernel.value, layer.kernel.value
+
+    def batches():
+        yield from [(np.ones((2, 1)),)] * 3
+        yield (np.ones((2, 5)),)
+
+    with pytest.raises(ValueError, match="incompatible"):
+        outer.predict(batches(), verbose=0)
+    assert before == (1, 1) and outer.predict_on_batch(np.full((1, 1), 3.0)) == 3
+
+
+def test_a_callback_reads_and_writes_the_variables_between_batches():
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    bias, seen = tfl.keras_variables(model)[1], []
+    add = tfl.function(lambda: bias.assign_add(jnp.ones(1)))
+
+    def between(batch, logs):
+        seen.append(bias.item())
+        add()
+
+    model.compile(keras.optimizers.SGD(0.25), "mse")  # each step halves the bias
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=between)
+    model.fit(np.zeros((3, 1)), np.zeros(3), batch_size=1, verbose=0, callbacks=[callback])
+    assert (seen, bias.item()) == ([0, 0.5, 0.75], 1.75)
+
+
+def test_ctrl_c_in_fit_leaves_a_whole_step():
+    def loss(targets, outputs):
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+        return outputs
+
+    model, interrupts = keras.Sequential([keras.Input((1,)), layers.Dense(1)]), []
+    bias, batch = tfl.keras_variables(model)[1], (np.zeros((2, 1)), np.zeros(2))
+    model.compile(keras.optimizers.SGD(1.0), loss)
+    model.evaluate(*batch, verbose=0)  # builds it, so that only the step calls the loss again
+    model.optimizer.build(model.trainable_variables)
+    interrupts.append(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*batch, verbose=0)
+    assert (bias.item(), model.optimizer.iterations.numpy()) == (-1, 1)
+
+
+def test_a_compiled_function_may_build_a_layer_and_collect_its_losses():
+    layer = layers.Dense(
+        1, kernel_initializer="ones", kernel_regularizer="l2", activity_regularizer="l1"
+    )
+    losses = tfl.function(lambda x: (layer(x), sorted_losses())[1])
+
+    def sorted_losses():
+        return jnp.sort(jnp.array(layer.losses))
+
+    assert_close(losses(jnp.full((1, 2), 3.0)), np.array([0.02, 0.06]))
+    assert layer.kernel.numpy().tolist() == [[1], [1]]
+
+
+def test_no_class_of_keras_is_changed():
+    """In a new process, since this one may have changed them already."""
+    program = """
+import sys, keras, numpy as np
+def members():
+    modules = [x for name, x in list(sys.modules.items()) if name.startswith("keras.src")]
+    classes = {x for m in modules for x in vars(m).values() if type(x) is type}
+    own = [x for x in classes if x.__module__.startswith("keras.")]
+    return {(x, name): member for x in own for name, member in vars(x).items()}
+before = members()
+assert (keras.Variable.__mro__[0], "_direct_assign") in before
+
+import tensorflow_lite_py as tfl
+model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(9, 1)])
+model.compile("sgd", "mse")
+model.train_step = tfl.row_sparse(model.train_step, lazy=True)
+tfl.keras_variables(model)
+tfl.function(lambda ids: model(ids))(np.arange(2))
+model.fit(np.arange(2), np.ones(2), verbose=0)
+changed = [k for k, x in members().items() if x is not before.get(k) and callable(x)]
+assert not changed, changed
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

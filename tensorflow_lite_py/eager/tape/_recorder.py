@@ -9,9 +9,9 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from ... import _callers
 from ..._arrays import ArrayFunction, Arrays, PyTree, is_inexact
 from ..._jaxprs import opened
-from .. import _callers
 from ..variables import _tracing
 from ..variables._cell import Cell
 from ..variables._custom_rules import CLOSES_OVER, check_jaxpr

@@ -109,14 +109,17 @@ def writing_one(cell: Cell, operand: PyTree, reducible: bool = True) -> Iterator
         yield frame.agreed(cell, operand, reducible) if frame else operand
 
 
+def spendable(cell: Cell) -> jax.Array:
+    """The value, to donate, inside `writing`."""
+    if current_frame():
+        return load(cell)
+    return cell.placement.to_value(cell.owned() if may_donate() else copy_of(cell.stored()))
+
+
 def update_in_place(cells: Sequence[Cell], donating: ArrayFunction, *operands: PyTree) -> None:
     """Sets the cells to `donating(their values, *operands)`, inside `writing`."""
-    if current_frame():
-        old = list(map(load, cells))
-    elif may_donate():
-        old = [x.placement.to_value(x.owned()) for x in cells]
-    else:  # a failed check runs the function again, on the same arrays
-        old = [x.placement.to_value(copy_of(x.stored())) for x in cells]
+    old = list(map(spendable, cells))
+    if not (current_frame() or may_donate()):  # a failed check runs it again, on the same arrays
         donating = inspect.unwrap(donating)
     for cell, value in zip(cells, donating(old, *operands), strict=True):
         store(cell, value)

@@ -8,17 +8,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-from ._frame import Frame, current_frame
+from ._frame import current_frame, eagerly
 
 _LOST = (
     "A write to Keras's {} inside tfl.function or strategy.run would be lost. Before the first "
     "step, build the model or the metric that owns it, and call tfl.keras_variables on that. In "
     "place of a Keras optimizer, use tfl.Optimizer."
 )
-# For each trace under way, the variables that it has both made and written.
-_temporaries: dict[Frame, list[weakref.ref[Any]]] = {}
 
 
 def refuse_keras(leaf: object) -> None:
@@ -31,34 +27,57 @@ def refuse_keras(leaf: object) -> None:
 
 
 @contextlib.contextmanager
-def refusing_lost_keras_writes(frame: Frame) -> Iterator[None]:
+def refusing_lost_keras_writes() -> Iterator[None]:
     """A write to one in a compiled function would happen once, as it is traced, and never again."""
-    kind = getattr(sys.modules.get("keras"), "Variable", None)
-    if hasattr(kind, "_direct_assign"):
-        _guard(kind)
-    written = _temporaries[frame] = []
-    try:
+    stateless = getattr(sys.modules.get("keras"), "StatelessScope", None)
+    if stateless is None:
         yield
+        return
+    try:
+        with _watchful(stateless)(collect_losses=True, initialize_variables=False) as scope:
+            yield
     finally:
-        del _temporaries[frame]
-    if any(x() is not None for x in written):
+        with eagerly(), stateless():  # leaving it gives the new variables their real values
+            pass
+    if any(x() is not None for x in scope.temporaries):
         gc.collect()
-    for kept in (x() for x in written):  # such as the state of a metric that builds on first use
-        if kept is not None:
+    for kept in (x() for x in scope.temporaries):
+        if kept is not None:  # such as the state of a metric that builds on first use
             raise TypeError(_LOST.format(kept.path))
 
 
 @functools.cache
-def _guard(kind: Any) -> None:
-    assign = kind._direct_assign  # Keras has no hook for this. Its stateless calls never get here.
+def _watchful(stateless: Any) -> type:
+    class Watchful(stateless):
+        """Keras tells its innermost scope of each read and write. This one passes them on."""
 
-    @functools.wraps(assign)
-    def guarded(self: Any, value: Any) -> None:
-        frame, held = current_frame(), vars(self).get("_value")
-        if frame and isinstance(held, jax.core.Tracer):
-            _temporaries[frame].append(weakref.ref(self))
-        elif frame and isinstance(held, jax.Array):
-            raise TypeError(_LOST.format(self.path))
-        assign(self, value)
+        def __init__(self, **options: bool) -> None:
+            super().__init__(**options)
+            self.temporaries: list[weakref.ref[Any]] = []  # made and written in the scope
 
-    kind._direct_assign = guarded
+        def get_current_value(self, variable: Any) -> Any:
+            if any(x() is variable for x in self.temporaries):
+                return super().get_current_value(variable)
+            with self._left():
+                return variable.value
+
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            variable, value = update
+            if self.original_scope or hasattr(variable, "backing") or not current_frame():
+                with self._left():
+                    variable.assign(value)
+            elif variable._value is None:
+                self.temporaries.append(weakref.ref(variable))
+                super().add_update(update)
+            else:
+                raise TypeError(_LOST.format(variable.path))
+
+        @contextlib.contextmanager
+        def _left(self) -> Iterator[None]:
+            self.__exit__()
+            try:
+                yield
+            finally:
+                self.__enter__()
+
+    return Watchful

@@ -69,7 +69,7 @@ def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> S
     found = []
 
     def traced(*arguments: jax.Array) -> Arrays:
-        with refusing_lost_keras_writes(frame), frame.entered():
+        with refusing_lost_keras_writes(), frame.entered():
             arrays, rebuild = splice_tree(function(*arguments))
             found.append((list(frame.written), list(frame.initial), rebuild))
             return [*arrays, *frame.written.values(), *frame.initial.values()]

@@ -1,17 +1,19 @@
-"""The four places where eager mode has to know which function of JAX or optax is calling it.
+"""The places where the library has to know which function of JAX, optax or Keras is calling it.
 
 In each, the caller does something that no hook shows, and a result would be wrong or slow without
-a word. tests/eager/test_callers.py fails if a new release hides one of them.
+a word. tests/eager/test_callers.py and the tests of Keras fail if a new release hides one of them.
 """
 
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
 _NEAR = 12  # frames, from a primitive's own function down to a trace
+_KERAS_RUNS = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"
 
 
 def _nearest(matches: Callable[[FrameType], bool], depth: int) -> FrameType | None:
@@ -47,3 +49,26 @@ def fills_outside_primitives() -> bool:
     """Whether `lax.full` is about to copy the current broadcast to devices by hand, unseen."""
     frame = _nearest(lambda f: f.f_code is jax.lax.full.__code__, _NEAR)
     return frame is not None and "broadcast_shape" in frame.f_locals
+
+
+def keras_model_taking_state() -> Any | None:
+    """The model that is reading its variables, in order to donate their arrays to its step."""
+    frame = _nearest(lambda f: f.f_code.co_name == "_get_jax_state", 3)
+    return frame.f_locals["self"] if frame else None
+
+
+class KerasRun(NamedTuple):
+    name: str
+    model: Any
+    state: Any  # the arrays that it has taken from the model, if it has yet
+
+
+def keras_run() -> KerasRun | None:
+    """The innermost `fit`, `predict` or the like that is under way."""
+    frame = _nearest(
+        lambda f: f.f_code.co_name in _KERAS_RUNS and f.f_globals["__name__"].startswith("keras."),
+        sys.getrecursionlimit(),
+    )
+    if frame is None:
+        return None
+    return KerasRun(frame.f_code.co_name, frame.f_locals["self"], frame.f_locals.get("state"))
