@@ -24,7 +24,7 @@ def by_example(pull_back: PullBack, target: jax.Array) -> jax.Array | None:
     """Each example's own Jacobian, or None if the target does not depend on the source.
 
     One pass serves an output of all the examples at once. That would add their gradients up if
-    they were to affect each other, so two more passes check that they do not.
+    they were to affect each other, so more passes check that they do not.
     """
     batch, *outputs = target.shape
     rows = jax.vmap(lambda one: pull_back(jnp.broadcast_to(one[None], target.shape)))(
@@ -50,10 +50,13 @@ def _basis(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
 
 
 def _mixes_examples(pull_back: PullBack, target: jax.Array) -> jax.Array:
-    """Whether a cotangent on half of the examples reaches the others, beyond rounding."""
-    random = np.random.default_rng(0)
-    chosen = random.permutation(len(target)) % 2 == 0
-    weights = jnp.asarray(random.uniform(0.5, 1.5, target.shape), target.dtype)
+    """Whether a cotangent on half of the examples reaches the others, beyond rounding.
+
+    Each bit of the index halves them, so any two examples are parted at least once.
+    """
+    bits = np.arange((len(target) - 1).bit_length())
+    halves = (np.arange(len(target)) >> bits[:, None]) % 2 == 0
+    weights = jnp.asarray(np.random.default_rng(0).uniform(0.5, 1.5, target.shape), target.dtype)
 
     def leaks(half: jax.Array) -> jax.Array:
         sizes = abs(pull_back(jnp.where(per_row(half, weights), weights, 0)))
@@ -61,4 +64,4 @@ def _mixes_examples(pull_back: PullBack, target: jax.Array) -> jax.Array:
         elsewhere = jnp.where(per_row(half, sizes), 0, sizes)
         return elsewhere.max() > math.sqrt(jnp.finfo(sizes.dtype).eps) * sizes.max()
 
-    return jax.vmap(leaks)(jnp.asarray([chosen, ~chosen])).any()
+    return jax.vmap(leaks)(jnp.asarray(np.concatenate([halves, ~halves]))).any()

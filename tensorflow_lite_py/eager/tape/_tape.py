@@ -181,8 +181,8 @@ class GradientTape:
     ) -> jax.Array:
         """The Jacobian of each `target[i]` by `source[i]`, without the zeros between examples.
 
-        Examples that affect each other raise, or give NaN inside `tfl.function`. The check is a
-        random probe, so it can miss a link between only a few of them.
+        Examples that affect each other raise, or give NaN inside `tfl.function`. The check takes
+        two more backward passes for each doubling of the batch.
 
         Args:
             target: `[batch, ...]`.

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -528,6 +529,9 @@ def test_batch_jacobian_refuses_examples_that_affect_each_other():
     slope = jax.grad(lambda x: by_example(lambda x: centred(x) ** 2, x).sum())
     with pytest.raises(ValueError, match="affect each other"):
         by_example(centred, x)
+    for i, j in itertools.permutations(range(5), 2):
+        with pytest.raises(ValueError, match="affect each other"):
+            by_example(lambda x, i=i, j=j: x.at[i].add(x[j]), jnp.ones((5, 1)))
     assert jnp.isnan(tfl.function(by_example)(centred, x)).all()
     assert jnp.isnan(tfl.function(slope)(x)).all()
     with jax.set_mesh(jax.make_mesh((3,), ("i",))):
