@@ -53,7 +53,7 @@ def fills_outside_primitives() -> bool:
 
 def keras_model_taking_state() -> Any | None:
     """The model that is reading its variables, in order to donate their arrays to its step."""
-    frame = _nearest(lambda f: f.f_code.co_name == "_get_jax_state", 3)
+    frame = _nearest(lambda f: f.f_code.co_name == "_get_jax_state", _NEAR)
     return frame.f_locals["self"] if frame else None
 
 

@@ -35,6 +35,7 @@ class Keeper:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        # `keras_variables` replaces this, to lend each step the arrays of its Variables.
         self.take_step: Callable[[Step, State], tuple[Any, State]] = lambda step, x: step(x)
         for function in "train_function", "test_function", "predict_function":
             intercept(model, f"make_{function}", self._make, function)
@@ -61,7 +62,8 @@ class Keeper:
             if isinstance(batch, list) and model.steps_per_execution > 1 and model.jit_compile:
                 # An epoch's last batches run in turn, so one could raise after another has donated.
                 jax.eval_shape(lambda x: function(x, iter([batch])), given)
-            outputs, state = function(given, iter([batch]))  # now, since `take_step` delays Ctrl-C
+            # `take_step` may hold Ctrl-C back until after this, and then the new state is put back.
+            outputs, state = function(given, iter([batch]))
             return outputs, state
 
         model = self._model

@@ -60,7 +60,7 @@ def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable
         everything = [*model.variables, *_recurrent_states(model)]
         _move(everything, set(map(id, model.variables)) - set(map(id, model.weights)), placement)
     if hasattr(model, "fit"):
-        keeper_of(model)
+        keeper_of(model)  # now, so that it covers the whole of the first run
     trainable = () if is_metric else model.trainable_variables
     return [x.backing for x in (trainable if trainable_only else everything)]
 

@@ -259,6 +259,15 @@ def test_a_step_that_is_wrapped_in_the_models_class(lazy):
         assert_close(model.get_weights(), before, 0, 0)
 
 
+def test_a_refusal_of_a_step_that_names_no_model_keeps_the_weights():
+    model = compiled("adam")
+    before, plain = state_of(model), model.train_step
+    model.train_step = tfl.row_sparse(lambda state, data: plain(state, data), strict=True)
+    with pytest.raises(ValueError, match="does not stay row-sparse"):
+        model.fit(IDS, TARGETS, verbose=0)
+    assert_close(state_of(model), before, 0, 0)
+
+
 def assert_trains_lazily(model):
     """Row 1 has momentum."""
     before = model.get_weights()[0]

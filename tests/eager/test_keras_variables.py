@@ -1,5 +1,6 @@
 """A Keras model under the tape trains as its own stateless calls do, and stays a Keras model."""
 
+import functools
 import pickle
 import signal
 import subprocess
@@ -304,6 +305,28 @@ def test_a_compiled_function_may_build_a_layer_and_collect_its_losses():
 
     assert_close(losses(jnp.full((1, 2), 3.0)), np.array([0.02, 0.06]))
     assert layer.kernel.numpy().tolist() == [[1], [1]]
+
+
+@pytest.mark.parametrize("on_replicas", [False, True])
+def test_a_compiled_function_never_reads_stale_weights(on_replicas):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, kernel_initializer="ones")])
+    strategy = tfl.distribute.MirroredStrategy(Mesh(jax.devices("cpu")[:2], "replicas"))
+    x, traces, seen = np.ones((2, 1), np.float32), [], []
+
+    def call(x):
+        traces.append(None)
+        return model(x)
+
+    compiled = functools.partial(strategy.run, call) if on_replicas else tfl.function(call)
+    for change in (
+        lambda: None,
+        lambda: model.layers[0].kernel.assign([[2.0]]),
+        lambda: tfl.keras_variables(model)[0].assign([[3.0]]),
+        lambda: model.layers[0].kernel.assign([[4.0]]),
+    ):
+        change()
+        seen += [compiled(x).mean() for _ in range(2)]
+    assert (seen, len(traces)) == ([1, 1, 2, 2, 3, 3, 4, 4], 3)
 
 
 def test_no_class_of_keras_is_changed():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax.core import ShapedArray
@@ -32,6 +32,7 @@ class Frame:
         self.written: dict[Cell, jax.Array] = {}
         self.has_created = False
         self.initial: dict[Cell, jax.Array] = {}  # of new Variables, where that is traced
+        self.assumptions: list[Callable[[], bool]] = []  # the trace holds while these do
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -128,10 +128,11 @@ class Function:
             if frame.has_created:
                 # Later calls take the path on which the Variables exist, so that one is compiled.
                 program.initialise(arguments)
-                program = stage(call, arguments, Frame(False, differentiated))
-            compiled, versions = _Compiled(program), self._versions_of(owners)
+                frame = Frame(False, differentiated)
+                program = stage(call, arguments, frame)
+            compiled, versions = _Compiled(program, frame.assumptions), self._versions_of(owners)
             if not any(isinstance(x, jax.core.Tracer) for x in program.captured):
-                versions.setdefault(key, []).append(compiled)
+                versions[key] = [*filter(_Compiled.holds, versions.get(key, ())), compiled]
         return compiled, arguments
 
     def _find(self, owners: Hashable, key: Hashable) -> _Compiled | None:
@@ -150,8 +151,8 @@ class Function:
 
 
 class _Compiled:
-    def __init__(self, program: Staged) -> None:
-        self._program, self._captured = program, program.captured
+    def __init__(self, program: Staged, assumptions: list[Callable[[], bool]]) -> None:
+        self._program, self._captured, self._assumptions = program, program.captured, assumptions
         written = set(program.writes)
         updated = self._updated = [cell for cell in program.reads if cell in written]
         only_read = self._only_read = [cell for cell in program.reads if cell not in written]
@@ -172,7 +173,10 @@ class _Compiled:
 
     def is_current(self) -> bool:
         """False once a Variable has been frozen, thawed or given another constraint."""
-        return self._settings() == self._traced_with
+        return self._settings() == self._traced_with and self.holds()
+
+    def holds(self) -> bool:
+        return all(assumption() for assumption in self._assumptions)
 
     def _settings(self) -> list[tuple[bool, object]]:
         return [(cell.may_train, getattr(cell.owner(), "constraint", None)) for cell in self._all]

@@ -1,14 +1,14 @@
-"""Refuses Keras's own variables where they would not work. It never imports Keras."""
+"""Keeps Keras's own variables from going wrong in silence. It never imports Keras."""
 
 import contextlib
 import functools
 import gc
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._frame import current_frame, eagerly
+from ._frame import Frame, current_frame, eagerly
 
 _LOST = (
     "A write to Keras's {} inside tfl.function or strategy.run would be lost. Before the first "
@@ -27,8 +27,11 @@ def refuse_keras(leaf: object) -> None:
 
 
 @contextlib.contextmanager
-def refusing_lost_keras_writes() -> Iterator[None]:
-    """A write to one in a compiled function would happen once, as it is traced, and never again."""
+def watching_keras(frame: Frame) -> Iterator[None]:
+    """A compiled function would read or write a Keras variable only once, as it is traced.
+
+    So a write is refused, and a read holds only until the variable changes.
+    """
     stateless = getattr(sys.modules.get("keras"), "StatelessScope", None)
     if stateless is None:
         yield
@@ -39,8 +42,9 @@ def refusing_lost_keras_writes() -> Iterator[None]:
     finally:
         with eagerly(), stateless():  # leaving it gives the new variables their real values
             pass
-    if any(x() is not None for x in scope.temporaries):
-        gc.collect()
+    frame.assumptions += scope.reads.values()
+    if scope.temporaries or not all(holds() for holds in scope.reads.values()):
+        gc.collect()  # the trace made variables, and only those that it kept matter
     for kept in (x() for x in scope.temporaries):
         if kept is not None:  # such as the state of a metric that builds on first use
             raise TypeError(_LOST.format(kept.path))
@@ -54,10 +58,13 @@ def _watchful(stateless: Any) -> type:
         def __init__(self, **options: bool) -> None:
             super().__init__(**options)
             self.temporaries: list[weakref.ref[Any]] = []  # made and written in the scope
+            self.reads: dict[int, Callable[[], bool]] = {}
 
         def get_current_value(self, variable: Any) -> Any:
             if any(x() is variable for x in self.temporaries):
                 return super().get_current_value(variable)
+            if not hasattr(variable, "backing"):
+                self.reads[id(variable)] = _still_holds(variable)
             with self._left():
                 return variable.value
 
@@ -81,3 +88,9 @@ def _watchful(stateless: Any) -> type:
                 self.__enter__()
 
     return Watchful
+
+
+def _still_holds(variable: Any) -> Callable[[], bool]:
+    alive, array = weakref.ref(variable), variable._value
+    # One that has since been moved into a Variable has no `_value` of its own.
+    return lambda: (x := alive()) is None or vars(x).get("_value", x) is array

@@ -15,7 +15,7 @@ from ._access import peek_stored, writing
 from ._cell import Cell
 from ._custom_rules import check_jaxpr
 from ._frame import Frame
-from ._keras import refusing_lost_keras_writes
+from ._keras import watching_keras
 from ._tracing import StandIn
 
 
@@ -69,7 +69,7 @@ def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> S
     found = []
 
     def traced(*arguments: jax.Array) -> Arrays:
-        with refusing_lost_keras_writes(), frame.entered():
+        with watching_keras(frame), frame.entered():
             arrays, rebuild = splice_tree(function(*arguments))
             found.append((list(frame.written), list(frame.initial), rebuild))
             return [*arrays, *frame.written.values(), *frame.initial.values()]
