@@ -85,7 +85,16 @@ def fits(value: object) -> bool:
     return narrow == value.dtype or bool((value.astype(narrow) == value).all())
 
 
+def check_unmasked(value: object, name: str) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"{name} has masked entries. Fill them in, as with .filled(-1) for padding."
+        )
+
+
 def check_fits(value: Any, name: str) -> None:
+    """Refuses what JAX would change in silence, beyond rounding a float."""
+    check_unmasked(value, name)
     if not fits(value):
         narrow = jax.dtypes.canonicalize_dtype(value.dtype)
         raise ValueError(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arrays import PyTree, is_inexact, summing_dtype
+from .._arrays import PyTree, check_fits, is_inexact, summing_dtype
 from .._jaxprs import labelled
 from ..kernels import gather_across
 from ..sparse._indexed_slices import Gradient, IndexedSlices, from_rows, is_batched, is_sparse
@@ -61,6 +61,7 @@ def all_reduce(tree: PyTree, reduction: Reduction | str, axis_name: Hashable) ->
     reduction = as_reduction(reduction)
 
     def reduce_leaf(path: jax.tree_util.KeyPath, leaf: Any) -> Gradient:
+        check_fits(leaf, f"tree{jax.tree_util.keystr(path)}")
         leaf = leaf if is_sparse(leaf) else jnp.asarray(leaf)
         if reduction is Reduction.MEAN and not is_inexact(leaf):
             raise TypeError(

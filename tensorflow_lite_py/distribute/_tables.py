@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from .._arrays import as_ids, as_size, check_not_negative
+from .._arrays import as_ids, as_size, check_fits, check_not_negative
 from ..kernels import MAX_HEIGHT
 
 
@@ -36,8 +36,7 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
 
     Args:
         table: an array, or a function that makes it, so that each device computes only its own
-            rows. Of a memory-mapped NumPy array, each process reads only its own rows. Values
-            that JAX would change, in narrowing them to 32 bits, raise.
+            rows. Of a memory-mapped NumPy array, each process reads only its own rows.
         mesh: its size must divide the row count; see `padded_rows`.
 
     Returns:
@@ -49,7 +48,7 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
     """
 
     def make() -> jax.Array:
-        return _unchanged_in_jax(table())  # type: ignore[operator]
+        return _checked(table())  # type: ignore[operator]
 
     shape = jax.eval_shape(make).shape if callable(table) else np.shape(table)
     if not shape:
@@ -71,24 +70,12 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
     if isinstance(table, jax.Array):
         return jax.device_put(table, sharding)
     host = np.asanyarray(table)
-    return jax.make_array_from_callback(shape, sharding, lambda rows: _unchanged_in_jax(host[rows]))
+    return jax.make_array_from_callback(shape, sharding, lambda rows: _checked(host[rows]))
 
 
-def _unchanged_in_jax(rows: Any) -> Any:
-    """NumPy's rows in the dtype that JAX would give them, if that keeps every value."""
-    if not isinstance(rows, np.ndarray):
-        return rows
-    if np.ma.is_masked(rows):
-        raise TypeError("table is masked, and JAX would drop the mask. Pass table.filled(value).")
-    rows = np.asarray(rows, rows.dtype.newbyteorder("="))
-    with np.errstate(over="ignore"):
-        narrow = rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype), copy=False)
-    if narrow is not rows and (changed := (narrow != rows) & ~np.isnan(rows)).any():
-        raise ValueError(
-            f"table holds {rows[changed][0]}, which does not fit {narrow.dtype}. Turn on "
-            f"jax_enable_x64 or, to accept the loss, cast it with .astype(np.{narrow.dtype})."
-        )
-    return narrow
+def _checked(rows: Any) -> Any:
+    check_fits(rows, "table")
+    return np.asarray(rows, rows.dtype.newbyteorder("=")) if isinstance(rows, np.ndarray) else rows
 
 
 def interleave_ids(ids: ArrayLike, rows: int) -> jax.Array:

@@ -184,8 +184,8 @@ def test_a_table_is_sharded_whole_or_refused(made):
     def sharded(table):
         return np.asarray(shard_table((lambda: table) if made else table, mesh_of(2)))
 
-    wide = [[1, 2**40 + 5], np.uint64([1, 2**32]), [1, 0.1], [1, 1e300], [1, 0.1j]]
-    for table in map(np.array, wide):
+    assert sharded(np.array([1, 0.1])).tolist() == [1, np.float32(0.1)]
+    for table in np.array([1, 2**40 + 5]), np.uint64([1, 2**32]):
         with pytest.raises(ValueError, match="does not fit"):
             sharded(table)
         with jax.enable_x64(True):
@@ -194,6 +194,14 @@ def test_a_table_is_sharded_whole_or_refused(made):
         np.testing.assert_array_equal(sharded(table), table)
     with pytest.raises(TypeError, match="masked"):
         sharded(np.ma.masked_equal([1, 2], 2))
+
+
+def test_a_reduction_cuts_no_integer():
+    def total(_):
+        return tfl.distribute.all_reduce({"id": np.array(2**40 + 5)}, "sum", "i")
+
+    with pytest.raises(ValueError, match=r"tree\['id'\] holds 1099511627781"):
+        jax.vmap(total, axis_name="i")(jnp.zeros(2))
 
 
 def test_bad_arguments():

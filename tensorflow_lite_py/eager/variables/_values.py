@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ..._arrays import as_values, check_fits, concrete, is_array
+from ..._arrays import as_values, check_fits, check_unmasked, concrete, is_array
 from ...sparse._indexed_slices import is_sparse
 from ._cell import Cell
 from ._frame import eagerly
@@ -34,7 +34,7 @@ def initial_array(initial_value: Any, dtype: DTypeLike | None, label: str) -> ja
 
 def converted(value: ArrayLike, dtype: DTypeLike, label: str) -> jax.Array:
     """An initial value in `dtype`. Floats may be rounded to a float. Nothing else may be lost."""
-    value = as_values(value)
+    check_unmasked(value := as_values(value), f"The initial value of {label}")
     is_complex = any(map(np.iscomplexobj, jax.tree.leaves(value)))
     if jnp.issubdtype(dtype, jnp.complexfloating if is_complex else jnp.inexact):
         return jnp.asarray(value, dtype)

@@ -323,3 +323,12 @@ def test_a_complex_variable_descends():
         optimizer.apply_gradients([(tape.gradient(loss, v), v)])
     np.testing.assert_allclose(v, [0.25 + 0.5j, 0.75j], 1e-6)
     assert tfl.grad(lambda z: abs(z) ** 2)(jnp.array(1j)) == -2j
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.float32, jnp.int32])
+def test_a_mask_is_never_dropped(dtype):
+    masked = np.ma.masked_equal([1, 2], 2)
+    with pytest.raises(TypeError, match="masked entries"):
+        tfl.Variable(masked, dtype=dtype)
+    with pytest.raises(TypeError, match="masked entries"):
+        tfl.Variable(masked.data, dtype=dtype).assign(masked)
