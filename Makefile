@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment, and remakes it when what is installed changes.
 PYTHON ?= python3
 VENV ?= .venv
-CPP = $(wildcard tensorflow_lite_py/kernels/backends/cpu/*.h tensorflow_lite_py/kernels/backends/cpu/*.cc)
+CPP = $(wildcard $(addprefix tensorflow_lite_py/kernels/backends/cpu/native/,*.h *.cc))
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo docs test lint parity bench sanitize h100 gpu

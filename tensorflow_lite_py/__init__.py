@@ -1,6 +1,8 @@
 """Row-sparse gradients and TensorFlow's other training pieces, for JAX."""
 
-from . import _moved, _optional, distribute, losses, metrics, optimizers, sampling
+import sys
+
+from . import _optional, _pickles, distribute, losses, metrics, optimizers, sampling
 from .autodiff._grad import grad, value_and_grad
 from .autodiff._row_sparse import row_sparse
 from .autodiff.explain import ExplainReport, TableReport, explain
@@ -29,7 +31,6 @@ try:
     from .eager.variables._variable import Variable
 except _optional.MISSING_HOOKS as _error:
     _optional.without_eager_mode(globals(), _error)
-_moved.keep_old_names()
 
 __version__ = "0.1.0"
 
@@ -80,3 +81,5 @@ __all__ = [
     "value_and_grad",
     "variable_scope",
 ]
+
+_pickles.publish(sys.modules[__name__], distribute, losses, metrics, optimizers, sampling)

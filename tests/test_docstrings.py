@@ -1,3 +1,4 @@
+import ast
 import doctest
 import importlib
 import inspect
@@ -15,7 +16,18 @@ MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(tfl.__path__, "tensorflow_lite_py.")
 ]
-EXAMPLES = [test for m in MODULES for test in doctest.DocTestFinder().find(m) if test.examples]
+
+
+def examples_in(module):
+    """From the source, because doctest's finder skips what has been given a public module."""
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        is_definition = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+        if is_definition and ">>>" in (text := ast.get_docstring(node) or ""):
+            name = f"{module.__name__}.{getattr(node, 'name', '')}"
+            yield doctest.DocTestParser().get_doctest(text, vars(module), name, None, None)
+
+
+EXAMPLES = [example for module in MODULES for example in examples_in(module)]
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
@@ -43,6 +55,17 @@ def test_a_public_function_gives_its_arguments_its_result_and_an_example(name):
     assert ">>>" in text
 
 
+def test_a_public_name_gives_a_public_module():
+    for x in *FUNCTIONS.values(), *CLASSES:
+        assert PUBLIC[f"{x.__module__}.{x.__qualname__}"] is x
+
+
+def test_a_public_class_has_annotations_that_resolve():
+    assert all(
+        typing.get_type_hints(x).keys() >= inspect.get_annotations(x).keys() for x in CLASSES
+    )
+
+
 def test_a_public_class_has_a_docstring_of_its_own():
     # Named tuples and dataclasses are given their signature as one.
     assert [x for x in CLASSES if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
@@ -62,7 +85,7 @@ def resolved(annotation, owner):
     text = getattr(annotation, "__forward_arg__", annotation)
     if not isinstance(text, str):
         return annotation
-    return eval(text, {x.__name__: x for x in CLASSES} | vars(inspect.getmodule(owner)))
+    return eval(text, {x.__name__: x for x in CLASSES} | inspect.unwrap(owner).__globals__)
 
 
 def result_of(function):
@@ -77,8 +100,8 @@ def results_of(cls):
         if is_public and inspect.isfunction(member) and is_ours(member):
             yield result_of(member)
     if cls is not tfl.VocabularyState:  # its fields are private
-        fields = inspect.get_annotations(cls)
-        yield from (resolved(x, cls) for name, x in fields.items() if not name.startswith("_"))
+        fields = typing.get_type_hints(cls)
+        yield from (x for name, x in fields.items() if not name.startswith("_"))
 
 
 def test_every_class_that_a_public_name_returns_is_exported():

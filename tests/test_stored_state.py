@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -160,6 +161,19 @@ def test_pickles_that_name_the_packages_of_eager_mode():
 )
 def test_a_pickled_reference_to_a_public_name(module, name):
     assert pickle.loads(f"ctensorflow_lite_py.{module}\n{name}\n.".encode()) is getattr(tfl, name)
+
+
+def test_an_old_pickle_outlives_a_move(monkeypatch):
+    monkeypatch.delattr("tensorflow_lite_py.eager.variables._variable.Variable")
+    stored = b"ctensorflow_lite_py.eager.variables._variable\nVariable\n."
+    assert pickle.loads(stored) is tfl.Variable
+
+
+def test_a_new_pickle_of_a_public_object_names_no_private_module():
+    metric, slices = tfl.metrics.AUC(), tfl.IndexedSlices([1.0], [0], (2,))
+    objects = tfl.Variable(1.0), slices, metric, metric.init(), tfl.Vocabulary(8), tfl.clip_by_norm
+    modules = re.findall(rb"tensorflow_lite_py[\w.]*", pickle.dumps(objects, 0))
+    assert set(modules) == {b"tensorflow_lite_py", b"tensorflow_lite_py.metrics"}
 
 
 def test_a_constraint_and_a_metrics_collections():

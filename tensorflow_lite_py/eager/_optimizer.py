@@ -24,7 +24,7 @@ from .variables._frame import current_frame, eagerly
 from .variables._function import Function
 from .variables._keras import refuse_keras
 from .variables._placement import ANYWHERE, Placement, placing
-from .variables._tracing import StandIn
+from .variables._tracing import Placeholder
 from .variables._variable import Variable, cell_of, cells_of, is_variable
 
 _BUILDING = threading.RLock()
@@ -193,7 +193,7 @@ def _bare_or_sparse(step: Callable[..., PyTree], tx: optax.GradientTransformatio
         return step(sparse(tx))
     # Under `strategy.run`, a Variable that a nested trace reads is typed as differing by replica.
     # A learning rate must not be, so a transform that reads one is run again, directly.
-    return step(tx) if any(isinstance(x, StandIn) for x in traced.jaxpr.consts) else traced()
+    return step(tx) if any(isinstance(x, Placeholder) for x in traced.jaxpr.consts) else traced()
 
 
 def _pending(state: PyTree, owners: dict[KeyPath, str]) -> dict[str, jax.Array]:

@@ -32,7 +32,7 @@ class StochasticRoundingState(NamedTuple):
     """
 
     step: jax.Array
-    inner_state: optax.OptState
+    inner_state: PyTree
 
 
 def stochastic_rounding(

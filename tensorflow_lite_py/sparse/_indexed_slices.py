@@ -196,7 +196,11 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         )
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (self.values, self.indices, self._dense_shape)
+        return self._unpickle, (self.values, self.indices, self._dense_shape)
+
+    @classmethod
+    def _unpickle(cls, values: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> IndexedSlices:
+        return from_rows(ids, values, shape)
 
     def tree_flatten_with_keys(self) -> tuple[PyTree, tuple[int, ...]]:
         key = jax.tree_util.GetAttrKey
@@ -385,10 +389,6 @@ def _add_to_dense(dense: jax.Array, parts: Summands) -> jax.Array:
 
     dense = dense.astype(jnp.result_type(dense, parts.terms[0].rows))
     return kernels.fuse(_over_batch(add, parts.ids))(dense, parts)
-
-
-def _unpickle(values: jax.Array, ids: jax.Array, dense_shape: tuple[int, ...]) -> IndexedSlices:
-    return from_rows(ids, values, dense_shape)
 
 
 def _is_operand(value: object) -> bool:

@@ -1,5 +1,4 @@
 """Reads what the pass made of a step. The pass knows nothing of this."""
 
 from ._explain import explain, explain_traced
-from ._report import Report as ExplainReport
-from ._report import TableReport
+from ._report import ExplainReport, TableReport

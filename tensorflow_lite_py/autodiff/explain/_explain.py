@@ -21,7 +21,7 @@ from .._steps import Step, trace_step
 from ..rules._lazy import is_mask
 from ._blame import LAZY_HELPS
 from ._costs import Costs
-from ._report import Report as ExplainReport
+from ._report import ExplainReport
 from ._survey import Lookup, Survey, arguments_of
 
 

@@ -32,7 +32,7 @@ class TableReport:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class ExplainReport:
     """What `explain` returns. Printed, it is a table followed by any remedies.
 
     Attributes:

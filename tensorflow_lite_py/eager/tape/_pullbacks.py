@@ -20,7 +20,7 @@ from ...autodiff._pullback import pull_back as run_pullback
 from ...autodiff._reach import UNCONNECTED
 from ...sparse._indexed_slices import Gradient, is_sparse
 from ..variables._custom_rules import check_custom_rules
-from ..variables._tracing import Params, StandIn, captured_by
+from ..variables._tracing import Params, Placeholder, captured_by
 
 Flags = tuple[bool, ...]
 Types = dict[int, ShapedArray]  # of the outputs that are floats, by position
@@ -105,7 +105,7 @@ class _Plan:
         except ValueError:  # JAX 0.10's scan cannot take a symbolic zero for a stacked output
             jaxpr = jax.make_jaxpr(with_real_zeros)(residuals, as_dense)
         for constant in captured_by({"jaxpr": jaxpr}):
-            if isinstance(constant, StandIn):  # a custom backward rule reads a Variable
+            if isinstance(constant, Placeholder):  # a custom backward rule reads a Variable
                 constant.refuse()
         inputs = [*residuals, *(cotangents[i] for i in sorted(cotangents))]
         found = [

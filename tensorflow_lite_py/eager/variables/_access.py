@@ -51,7 +51,7 @@ def peek(cell: Cell) -> jax.Array:
         raise TypeError(f"tfl.function cannot know {cell.label} at compile time.")
     else:
         aval = frame.value_type(cell) if frame else cell.value_type
-        value = _tracing.StandIn(cell, aval, partial(_read_for_jaxpr, cell)).lifted(base)
+        value = _tracing.Placeholder(cell, aval, partial(_read_for_jaxpr, cell)).lifted(base)
     for tape in tapes:
         tape.note_read(cell, value)
     return value
@@ -65,7 +65,7 @@ def peek_stored(cell: Cell) -> jax.Array:
 
 
 def _read_for_jaxpr(cell: Cell) -> jax.Array:
-    """A cached jaxpr may later run under a tape, so its stand-ins have the type that tapes need."""
+    """A cached jaxpr may later run under a tape, so a placeholder has the type that tapes need."""
     return frame.differentiable(read(cell)) if (frame := current_frame()) else read(cell)
 
 

@@ -28,7 +28,7 @@ class Frame:
     def __init__(self, may_create: bool, differentiated: bool) -> None:
         self.may_create, self.differentiated = may_create, differentiated
         self.trace = _Differentiated() if differentiated else _tracing.Interceptor()
-        self.entries: dict[Cell, _tracing.StandIn] = {}  # what each holds when the call starts
+        self.entries: dict[Cell, _tracing.Placeholder] = {}  # what each holds when the call starts
         self.written: dict[Cell, jax.Array] = {}
         self.has_created = False
         self.initial: dict[Cell, jax.Array] = {}  # of new Variables, where that is traced
@@ -49,7 +49,7 @@ class Frame:
         if cell in self.written:
             return self.written[cell]
         if cell not in self.entries:
-            self.entries[cell] = _tracing.StandIn(cell, self.stored_type(cell), None)
+            self.entries[cell] = _tracing.Placeholder(cell, self.stored_type(cell), None)
         return self.entries[cell].lifted(self.trace.parent_trace)
 
     def stored_type(self, cell: Cell) -> ShapedArray:

@@ -16,7 +16,7 @@ from ._cell import Cell
 from ._custom_rules import check_jaxpr
 from ._frame import Frame
 from ._keras import watching_keras
-from ._tracing import StandIn
+from ._tracing import Placeholder
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Staged:
     def _constants(self, stored: Arrays, captured: Arrays) -> Arrays:
         by_cell = dict(zip(self.reads, stored, strict=True))
         _, replace = splice(self.jaxpr.consts, map(_is_captured, self.jaxpr.consts))
-        return [by_cell[x.cell] if isinstance(x, StandIn) else x for x in replace(captured)]
+        return [by_cell[x.cell] if isinstance(x, Placeholder) else x for x in replace(captured)]
 
 
 def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> Staged:
@@ -77,12 +77,12 @@ def stage(function: Callable[..., PyTree], arguments: Arrays, frame: Frame) -> S
     jaxpr = jax.make_jaxpr(traced)(*arguments)
     if frame.differentiated:
         check_jaxpr(jaxpr)
-    stand_ins = [x for x in jaxpr.consts if isinstance(x, StandIn)]
-    for stand_in in stand_ins:
-        if frame.entries.get(stand_in.cell) is not stand_in:
-            stand_in.refuse()  # no interceptor replaced it, so it would miss an earlier write
-    return Staged(jaxpr, list(dict.fromkeys(x.cell for x in stand_ins)), *found[0])
+    placeholders = [x for x in jaxpr.consts if isinstance(x, Placeholder)]
+    for placeholder in placeholders:
+        if frame.entries.get(placeholder.cell) is not placeholder:
+            placeholder.refuse()  # no interceptor replaced it, so it would miss an earlier write
+    return Staged(jaxpr, list(dict.fromkeys(x.cell for x in placeholders)), *found[0])
 
 
 def _is_captured(constant: object) -> bool:
-    return isinstance(constant, jax.Array) and not isinstance(constant, StandIn)
+    return isinstance(constant, jax.Array) and not isinstance(constant, Placeholder)

@@ -1,7 +1,7 @@
 """Implements JAX's `Trace` protocol, which changes between releases.
 
 An `Interceptor` is a trace with no tracer class: it sees every primitive, while values stay what
-they were. A `StandIn` is how a Variable gets into a jaxpr that JAX may cache.
+they were. A `Placeholder` is how a Variable gets into a jaxpr that JAX may cache.
 """
 
 from __future__ import annotations
@@ -37,24 +37,27 @@ def current_trace() -> Trace:
     return core.find_top_trace(())
 
 
-class StandIn(jax.core.Tracer):
+class Placeholder(jax.core.Tracer):
     """A constant of a jaxpr that means "this Variable's value when the jaxpr runs".
 
     JAX passes tracer constants as operands, however deep they were met. So an interceptor sees
-    the stand-in each time a cached jaxpr runs, and puts the current value in its place.
+    the placeholder each time a cached jaxpr runs, and puts the current value in its place.
     """
 
     __slots__ = ("cell", "read")
 
     def __init__(self, cell: Cell, aval: ShapedArray, read: Callable[[], jax.Array] | None) -> None:
         super().__init__(_NEVER_CURRENT, aval)
-        self.cell, self.read = cell, read  # a frame's own stand-ins are filled in, and never read
+        self.cell, self.read = (
+            cell,
+            read,
+        )  # a frame's own placeholders are filled in, and never read
 
     def lifted(self, trace: Trace) -> jax.Array:
         return trace.stage_value(self)
 
     def refuse(self) -> NoReturn:
-        """For a stand-in that is about to be computed with, because nothing replaced it."""
+        """For a placeholder that is about to be computed with, because nothing replaced it."""
         raise TypeError(
             f"A function given to jax.jit, scan, cond or the like closes over "
             f"{self.cell.label}. JAX caches such functions, so it would miss later "
@@ -69,7 +72,7 @@ _NEVER_CURRENT = jax.core.Trace()
 
 
 class Interceptor(jax.core.Trace):
-    """Hands every primitive on to its parent, with stand-ins replaced. Subclasses do more."""
+    """Hands every primitive on to its parent, with placeholders replaced. Subclasses do more."""
 
     def __init__(self, parent: Trace = None) -> None:
         super().__init__()
@@ -97,10 +100,10 @@ class Interceptor(jax.core.Trace):
         """JAX replaced a value with an equal one, without running a primitive."""
 
     def _resolved(self, operands: Sequence[Any]) -> Sequence[Any]:
-        if StandIn not in map(type, operands):
+        if Placeholder not in map(type, operands):
             return operands
         with under(self):
-            return [(x.read or x.refuse)() if type(x) is StandIn else x for x in operands]
+            return [(x.read or x.refuse)() if type(x) is Placeholder else x for x in operands]
 
     def stage_value(self, value: jax.Array) -> jax.Array:
         (value,) = self._resolved([value])

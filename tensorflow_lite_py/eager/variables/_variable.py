@@ -198,7 +198,18 @@ class Variable(ActsAsArray):
         state = None if self.constraint is None else {"constraint": self.constraint}
         if not isinstance(cell.placement.sharding, jax.sharding.NamedSharding):
             return Variable, (self.value, self.trainable, self.name), state
-        return _unpickle, (self.value, cell.may_train, self.name, cell.placement), state
+        return self._unpickle, (self.value, cell.may_train, self.name, cell.placement), state
+
+    @classmethod
+    def _unpickle(
+        cls, value: jax.Array, trainable: bool, name: str | None, placement: Placement
+    ) -> Variable:
+        if placement.stores_value and placement.sharding is not None:
+            value = jax.device_put(value, placement.sharding)
+        with placing(ANYWHERE):
+            variable = Variable(value, trainable, name)
+        _access.move(variable._cell, placement)
+        return variable
 
     def __copy__(self) -> Variable:
         twin = object.__new__(Variable)
@@ -253,17 +264,6 @@ def _flatten(variable: Variable) -> tuple[list[Any], None]:
 
 # To JAX a Variable is its value: `jit`, `grad` and `jax.tree.map` read it, and give back arrays.
 jax.tree_util.register_pytree_node(Variable, _flatten, lambda _, read: read[0])
-
-
-def _unpickle(
-    value: jax.Array, trainable: bool, name: str | None, placement: Placement
-) -> Variable:
-    if placement.stores_value and placement.sharding is not None:
-        value = jax.device_put(value, placement.sharding)
-    with placing(ANYWHERE):
-        variable = Variable(value, trainable, name)
-    _access.move(variable._cell, placement)
-    return variable
 
 
 def _checked_index(part: object) -> object:

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parent / "native"
 
 # The library is built once for each of these, and picks one at run time.
 INSTRUCTIONS: dict[str, tuple[str, ...]] = {"portable": ()}

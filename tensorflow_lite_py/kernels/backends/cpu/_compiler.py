@@ -1,4 +1,4 @@
-"""Compiles a row program to the instructions that program.h runs."""
+"""Compiles a row program to the instructions that native/program.h runs."""
 
 from functools import partial
 from typing import NamedTuple

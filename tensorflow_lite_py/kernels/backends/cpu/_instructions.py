@@ -1,4 +1,4 @@
-"""The instructions of program.h, and those that each elementwise primitive becomes."""
+"""The instructions of native/program.h, and those that each elementwise primitive becomes."""
 
 import enum
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-# In the order of program.h.
+# In the order of native/program.h.
 Op = enum.IntEnum(
     "Op",
     """

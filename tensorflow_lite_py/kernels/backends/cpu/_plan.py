@@ -16,7 +16,7 @@ class Buffer(NamedTuple):
 
 
 class Plan:
-    """plan.h reads what `write` is given, in the same order."""
+    """native/plan.h reads what `write` is given, in the same order."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
