@@ -67,7 +67,7 @@ def main() -> None:
         start = time.perf_counter()
         weights = train(function, buckets, ids[split:], liked[split:])
         seconds = time.perf_counter() - start
-        auc = tfl.metrics.AUC()(jax.nn.sigmoid(weights[ids[:split]].sum(1)), liked[:split])
+        auc = tfl.metrics.AUC(from_logits=True)(weights[ids[:split]].sum(1), liked[:split])
         print(f"{name:<22}{seconds:6.2f} s with compiling, held-out AUC {auc:.4f}")
 
 

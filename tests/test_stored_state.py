@@ -90,6 +90,17 @@ def test_auc_keeps_its_buckets():
         assert_close(value, (sum(range(below + 1)) + (below + 1) / 2) / 45)
 
 
+def test_auc_keeps_its_sketch(tmp_path):
+    """Stored after a negative at each of five neighbouring floats, with weights of 1 to 5."""
+    for metric, state, centre in unpickled("auc_v2.pickle.gz"):
+        tfl.save_checkpoint(tmp_path / str(centre), 0, state)
+        state = tfl.restore_checkpoint(tmp_path / str(centre), metric.init())
+        for below in range(5):
+            score = np.float32(centre) + below * abs(np.spacing(np.float32(centre)))
+            value = metric.compute(metric.update(state, [score], [1]))
+            assert_close(value, (sum(range(below + 1)) + (below + 1) / 2) / 15)
+
+
 @pytest.mark.parametrize("name", ["mean", "ndcg", "mrr", "mean_average_precision"])
 def test_means_over_rows(name):
     """Stored after three rows of value 1, then one of value 0 and weight 0.5."""

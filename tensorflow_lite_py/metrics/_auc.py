@@ -1,5 +1,6 @@
-"""The area under the ROC curve, from a histogram of probabilities."""
+"""The area under the ROC curve, from a histogram of scores."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,15 +10,16 @@ from jax.typing import ArrayLike
 
 from .._arrays import check_not_negative, concrete, promoting
 from ..kernels import unsplit
-from . import _histogram
+from . import _histogram, _scales
 from ._histogram import Histogram as AUCState
 from ._metric import product_of, refusing_batches, weight_factors
 from ._rows import as_reals
 
 _BAD_PROBABILITY = (
-    "probabilities must be from 0 to 1, got {}. Pass logits through jax.nn.sigmoid, and give "
-    "padding a weight of 0."
+    "probabilities must be from 0 to 1, got {}. For logits or other scores, use "
+    "AUC(from_logits=True). Give padding a weight of 0."
 )
+_BAD_LOGIT = "logits must be numbers, got {}. Give padding a weight of 0."
 _BAD_LABEL = (
     "labels must be 0 or 1, got {}. Pass a comparison such as labels > 0, and give padding a "
     "weight of 0."
@@ -25,36 +27,38 @@ _BAD_LABEL = (
 
 
 class AUC:
-    """The chance that a positive example has a higher probability than a negative one.
+    """The chance that a positive example has a higher score than a negative one.
 
-    That is the area under the ROC curve. The state is a histogram whose buckets narrow towards 0
-    and towards 1, so there are no thresholds to choose. A pair in one bucket is a tie, and counts
-    as half.
-
-    | Distance to the nearer of 0 and 1 | A bucket's width, as a share of that distance |
-    |---|---|
-    | Above 0.002 | At most 0.1% |
-    | Down to 3e-8 | 0.4% |
-    | Down to 1e-38 | 3% |
-
-    A model whose outputs all fall in a few buckets, such as 0.5 ± 0.0001, reads nearer to 0.5 than
-    it should. Float64 probabilities near 1 stay apart even without x64, unless your own `jit`
-    rounds them first.
+    That is the area under the ROC curve, in which a tie counts as half. It is within 0.002 of the
+    exact area wherever the scores lie, and there are no thresholds to choose. Scores are compared
+    as float32, but float64 probabilities near 1 stay apart, unless your own `jit` rounds them.
 
     Args:
         name: what a `StreamingMetric` calls it.
         default_weights: a scalar or one for each example, applied to every batch.
+        from_logits: take logits, or any real scores, in place of probabilities. Prefer it to a
+            sigmoid, which in float32 rounds every logit above 17 to 1.
 
     >>> metric = tfl.metrics.AUC()
     >>> state = metric.update(metric.init(), [1e-9, 4e-9, 3e-9, 8e-9], [0, 0, 1, 1])
     >>> metric.compute(state).item()
     0.75
+    >>> tfl.metrics.AUC(from_logits=True)([21.0, 24.0, 23.0, 28.0], [0, 0, 1, 1]).item()
+    0.75
     """
 
-    def __init__(self, *, name: str = "auc", default_weights: ArrayLike | None = None) -> None:
+    from_logits = False  # what a pickle reads back that holds no such setting
+
+    def __init__(
+        self,
+        *,
+        name: str = "auc",
+        default_weights: ArrayLike | None = None,
+        from_logits: bool = False,
+    ) -> None:
         if default_weights is not None:
             check_not_negative(default_weights, "default_weights")
-        self.name, self.weights = name, default_weights
+        self.name, self.weights, self.from_logits = name, default_weights, bool(from_logits)
 
     def __call__(
         self, probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
@@ -64,7 +68,7 @@ class AUC:
 
     def init(self) -> AUCState:
         """The state in which nothing has been counted."""
-        return _histogram.empty()
+        return _histogram.empty(_scale(self.from_logits))
 
     def update(
         self,
@@ -77,7 +81,7 @@ class AUC:
 
         Args:
             state: from `init` or an earlier `update`.
-            probabilities: from 0 to 1, of any shape.
+            probabilities: from 0 to 1, or with `from_logits` any numbers; of any shape.
             labels: 0 or 1, one for each probability. A last axis of size 1 is dropped from either.
             weights: a scalar, or one for each probability. They multiply the default weights.
                 An example of weight 0 is padding, and may hold anything.
@@ -92,17 +96,18 @@ class AUC:
                 f"{np.shape(labels)}. Of a two-class softmax, pass only the second column."
             )
         factors = weight_factors(self.weights, weights, given.shape)
-        _check(given, marks, factors)
-        if isinstance(given, np.ndarray) and given.dtype == np.float64:
+        _check(given, marks, factors, self.from_logits)
+        is_flipped: Any = False
+        if not self.from_logits and isinstance(given, np.ndarray) and given.dtype == np.float64:
             # Before JAX narrows them to float32, which would round those near 1 together.
-            is_high = given > 0.5
-            return _add(state, np.where(is_high, 1 - given, given), is_high, marks, factors)
-        return _add(state, given, False, marks, factors)
+            is_flipped = given > 0.5
+            given = np.where(is_flipped, 1 - given, given)
+        return _add(self._checked(state), given, is_flipped, marks, factors, self.from_logits)
 
     @refusing_batches
     def compute(self, state: AUCState) -> jax.Array:
         """The metric's value, or 0 until both labels have been counted."""
-        return _area(state)
+        return _area(self._checked(state))
 
     def reset(self, state: AUCState) -> AUCState:
         """The empty state, on the same devices as `state`."""
@@ -110,7 +115,19 @@ class AUC:
 
     def merge(self, a: AUCState, b: AUCState) -> AUCState:
         """Combines two states into one that counts the batches of both."""
-        return _histogram.add(a, b)
+        return _histogram.add(self._checked(a), self._checked(b))
+
+    def _checked(self, state: AUCState) -> AUCState:
+        if state.leading.shape[-1] != _scale(self.from_logits).buckets:
+            raise ValueError(
+                f"state was not made by an AUC with from_logits={self.from_logits}. Logits and "
+                "probabilities cannot share a state: start again from init()."
+            )
+        return state
+
+
+def _scale(from_logits: bool) -> _scales.Scale:
+    return _scales.LOGITS if from_logits else _scales.PROBABILITIES
 
 
 def _examples(value: ArrayLike, name: str) -> Any:
@@ -121,20 +138,21 @@ def _examples(value: ArrayLike, name: str) -> Any:
     return array[..., 0] if array.ndim > 1 and array.shape[-1] == 1 else array
 
 
-def _is_probability(x: Any) -> Any:
-    return (x >= 0) & (x <= 1)
+def _is_score(x: Any, from_logits: bool) -> Any:
+    return x == x if from_logits else (x >= 0) & (x <= 1)
 
 
 def _is_label(x: Any) -> Any:
     return (x == 0) | (x == 1)
 
 
-def _check(probabilities: Any, labels: Any, factors: list[jax.Array]) -> None:
+def _check(scores: Any, labels: Any, factors: list[jax.Array], from_logits: bool) -> None:
     weights = [concrete(x) for x in factors]
     if any(x is None for x in weights):
         return  # any example may be padding
+    bad_score = _BAD_LOGIT if from_logits else _BAD_PROBABILITY
     for values, is_valid, message in (
-        (probabilities, _is_probability, _BAD_PROBABILITY),
+        (scores, partial(_is_score, from_logits=from_logits), bad_score),
         (labels, _is_label, _BAD_LABEL),
     ):
         if (host := concrete(values)) is not None:
@@ -146,31 +164,26 @@ def _check(probabilities: Any, labels: Any, factors: list[jax.Array]) -> None:
                 raise ValueError(message.format(host[wrong].flat[0]))
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="from_logits")
 @promoting()
 def _add(
     state: AUCState,
-    probabilities: jax.Array,
+    scores: jax.Array,
     is_flipped: jax.Array,
     labels: jax.Array,
     factors: list[jax.Array],
+    from_logits: bool,
 ) -> AUCState:
-    """Where `is_flipped`, `probabilities` holds the complement."""
-    probabilities = probabilities.astype(jnp.result_type(float))
+    scores = scores.astype(jnp.result_type(float))
     weights = product_of(factors, labels.shape)
-    is_valid = _is_probability(probabilities) & _is_label(labels)
+    is_valid = _is_score(scores, from_logits) & _is_label(labels)
     weights = jnp.where(is_valid | (weights == 0), weights, jnp.nan)
-    is_high = probabilities > 0.5
-    distances = jnp.where(is_high, 1 - probabilities, probabilities)
-    buckets = _histogram.bucket_of(distances, is_high | is_flipped)
-    examples = (unsplit(x).ravel() for x in (buckets, labels == 1, weights))
-    return _histogram.add(state, _histogram.of_batch(*examples))
+    if from_logits:
+        buckets, places = _scales.locate_logits(scores)
+    else:
+        buckets, places = _scales.locate_probabilities(scores, is_flipped)
+    examples = (unsplit(x).ravel() for x in (buckets, places, labels == 1, weights))
+    return _histogram.add(state, _histogram.of_batch(_scale(from_logits), *examples))
 
 
-@jax.jit
-@promoting()
-def _area(state: AUCState) -> jax.Array:
-    weights = _histogram.values(state)
-    totals = weights.sum(1, keepdims=True)
-    negatives, positives = weights / jnp.where(totals == 0, 1, totals)  # no product can overflow
-    return jnp.minimum((positives * (negatives.cumsum() - negatives / 2)).sum(), 1)
+_area = jax.jit(promoting()(_histogram.area))

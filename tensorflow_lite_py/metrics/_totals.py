@@ -29,12 +29,12 @@ def empty(sums: int) -> Totals:
 def of_sums(counts: jax.Array, floats: jax.Array) -> Totals:
     """Each total is a count plus a float."""
     limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
-    return Totals(_carried(limbs), jnp.stack(as_pair(floats), axis=1))
+    return Totals(_carried(limbs), jnp.stack(_as_pair(floats), axis=1))
 
 
 @jax.jit
 def add(a: Totals, b: Totals) -> Totals:
-    weighted = add_pairs(*((x.weighted[:, 0], x.weighted[:, 1]) for x in (a, b)))
+    weighted = _add_pairs(*((x.weighted[:, 0], x.weighted[:, 1]) for x in (a, b)))
     return Totals(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
 
 
@@ -44,15 +44,15 @@ def values(totals: Totals) -> jax.Array:
     return (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)
 
 
-def as_pair(floats: jax.Array) -> Pair:
+def _as_pair(floats: jax.Array) -> Pair:
     leading = floats.astype(jnp.float32)
     remainder = _unless_infinite(leading, floats - leading)  # zero, unless x64 is on
     return leading, remainder.astype(jnp.float32)
 
 
-def add_pairs(a: Pair, b: Pair) -> Pair:
-    leading, error = _two_sum(a[0], b[0])
-    return _two_sum(leading, error + a[1] + b[1])
+def _add_pairs(a: Pair, b: Pair) -> Pair:
+    leading, error = two_sum(a[0], b[0])
+    return two_sum(leading, error + a[1] + b[1])
 
 
 def _carried(limbs: jax.Array) -> jax.Array:
@@ -61,7 +61,7 @@ def _carried(limbs: jax.Array) -> jax.Array:
     return jnp.concatenate([limbs[:, :-1] & _LIMB_MASK, limbs[:, -1:]], axis=1) + excess
 
 
-def _two_sum(a: jax.Array, b: jax.Array) -> Pair:
+def two_sum(a: jax.Array, b: jax.Array) -> Pair:
     """Knuth's: the rounded sum, and exactly what the rounding lost."""
     total = a + b
     from_b = total - a
