@@ -1,5 +1,7 @@
 """Keys and their hashes are a stored format. The samples here must never change."""
 
+from collections import deque
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,7 @@ BIG, PADDING = 2**62 + 1, 2**64 - 1
 def numbers(ids):
     keys = tfl.id_keys(ids)
     assert keys.dtype == np.uint32
-    return (keys[..., 0].astype(object) * 2**32 + keys[..., 1].astype(object)).tolist()
+    return (keys[..., 0].astype(np.uint64) << np.uint64(32) | keys[..., 1]).tolist()
 
 
 def test_text_has_the_key_that_b2sum_gives():
@@ -56,6 +58,28 @@ def test_a_gap_in_a_column_is_padding_and_costs_the_others_no_digit(column):
     assert numbers(column(["007", None])) == [*numbers(["007"]), PADDING]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        pd.DataFrame({"a": pd.array([BIG, None], "Int64"), "dtype": np.uint64([2**63 + 1, 7])}),
+        pd.DataFrame({"a": pd.Categorical([BIG, None]), "b": np.uint64([2**63 + 1, 7])}),
+        pa.table({"a": [BIG, None], "b": np.uint64([2**63 + 1, 7])}),
+        [np.ma.array(np.uint64([BIG, 2**63 + 1])), np.ma.array([5, 7], mask=[True, False])],
+        [memoryview(np.uint64([BIG, 2**63 + 1])), pa.array([None, 7])],
+        [(np.array(BIG), np.uint64(2**63 + 1)), deque([np.ma.masked, pa.scalar(7)])],
+    ],
+)
+def test_tables_and_nested_containers_keep_their_digits_and_gaps(rows):
+    assert numbers(rows) == [[BIG, 2**63 + 1], [PADDING, 7]]
+
+
+@pytest.mark.parametrize("kind", [bytearray, memoryview, pa.py_buffer, pa.scalar, np.bytes_])
+def test_bytes_of_any_kind_are_one_id(kind):
+    ids, expected = [kind(b"007"), kind(b"")], numbers(["007", ""])
+    assert numbers(ids) == [numbers(x) for x in ids] == expected
+    assert numbers(pd.Series(ids, dtype=object)) == expected
+
+
 def test_text_beside_numbers_leaves_them_numbers():
     assert numbers([7, "7", float("nan")]) == [7, *numbers(np.array(["7"])), PADDING]
 
@@ -67,6 +91,9 @@ def test_text_beside_numbers_leaves_them_numbers():
         (pd.Series([1, None]), "Int64"),
         ([True], "strings or integers"),
         (np.array([1], "datetime64[ns]"), "strings or integers"),
+        ([np.array([1], "datetime64[ns]")], "strings or integers"),
+        (pd.DataFrame({"a": [1], "b": [2.0]}), "Floats lose digits"),
+        ([np.ones((2, 1), int), np.ones((2, 2), int)], "ragged"),
         ([2**64], "with str"),
         (np.array([PADDING], np.uint64), "with str"),
         ([["a"], ["b", "c"]], "ragged"),
