@@ -16,13 +16,10 @@ Combiner = Literal["sum", "mean", "sqrtn", "max"]
 _NO_PRIORITY = np.iinfo(np.int32).min
 
 
-@partial(jax.jit, static_argnames=("padding_id", "dtype"))
-def shares_of(
-    ids: jax.Array, weights: jax.Array | None, padding_id: int | None, dtype: np.dtype
-) -> jax.Array:
-    shares = jnp.ones_like(ids, dtype) if weights is None else weights.astype(dtype)
+@partial(jax.jit, static_argnames="dtype")
+def shares_of(is_read: jax.Array, weights: jax.Array | None, dtype: np.dtype) -> jax.Array:
     return (
-        shares if padding_id is None else jnp.where(kernels.is_padding(ids, padding_id), 0, shares)
+        is_read.astype(dtype) if weights is None else jnp.where(is_read, weights.astype(dtype), 0)
     )
 
 
@@ -52,7 +49,9 @@ def divide(
     totals = kernels.per_row(sum_rows(terms, None, shares.ndim, segment_ids, num_segments), sums)
     divisors = jnp.where(totals == 0, 1, totals)
     divisors = divisors if combiner == "mean" else jnp.sqrt(divisors)
-    return sums * jnp.where(totals == 0, 0, 1 / divisors)
+    # The derivative of 1 / divisors would square them, and 0 times that overflow is NaN.
+    scale = 1 / lax.stop_gradient(divisors)
+    return sums * jnp.where(totals == 0, 0, scale / (divisors * scale))
 
 
 @partial(jax.jit, static_argnames="num_segments")
@@ -77,3 +76,12 @@ def only_maxima(
     is_best = counts & jnp.where(has_nan, jnp.isnan(fixed), fixed == best)
     priority = jnp.where(is_best, ~lax.broadcasted_iota(jnp.int32, rows.shape, axis), _NO_PRIORITY)
     return jnp.where(is_best & (priority == largest_in_bag(priority)), rows, 0)
+
+
+@partial(jax.jit, static_argnames="num_segments")
+def spoiled(
+    sums: jax.Array, is_wrong: jax.Array, segment_ids: jax.Array | None, num_segments: int | None
+) -> jax.Array:
+    """`sums`, with NaN for each bag that has a wrong slot."""
+    counts = sum_rows(is_wrong.astype(jnp.int32), None, is_wrong.ndim, segment_ids, num_segments)
+    return jnp.where(kernels.per_row(counts > 0, sums), jnp.nan, sums)

@@ -59,8 +59,12 @@ def embedding_lookup(
     """
     ids, padding_id, max_norm = as_values((ids, padding_id, max_norm))
     with borrowed(table) as table:
-        table, ids, padding_id = _checked(table, ids, padding_id)
-        return _shrunk(_lookup(table, ids, padding_id), max_norm, ids.ndim)
+        table, slots = _checked(table, ids, padding_id)
+        if max_norm is None:
+            return _lookup(table, slots)
+        slots, is_wrong = _without_wrong(slots, None, len(table))
+        rows = _shrunk(_lookup(table, slots), max_norm, slots.ndim)
+        return jnp.where(kernels.per_row(is_wrong, rows), jnp.nan, rows)
 
 
 def embedding_bag(
@@ -86,7 +90,8 @@ def embedding_bag(
     Args:
         table: `[rows, ...]` floats.
         ids: `[..., width]`, a bag along the last axis; or `[n]` with `segment_ids`.
-        weights: one for each id; 1 by default. They get gradients too.
+        weights: one for each id; 1 by default. They get gradients too. One that is not finite
+            makes its bag NaN, unless its id is padding.
         combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`.
         padding_id: an id that is left out of its bag.
         segment_ids: `[n]`, the bag of each id, in any order.
@@ -105,43 +110,48 @@ def embedding_bag(
         (ids, weights, padding_id, segment_ids, num_segments, max_norm)
     )
     with borrowed(table) as table:
-        table, ids, padding_id = _checked(table, ids, padding_id)
+        table, slots = _checked(table, ids, padding_id)
         as_floats(table, "table")
         if combiner not in get_args(Combiner):
             raise ValueError(f"combiner must be 'sum', 'mean', 'sqrtn' or 'max', got {combiner!r}.")
         if combiner == "max" and (weights is not None or jnp.iscomplexobj(table)):
             raise ValueError("The combiner 'max' needs a real table, and takes no weights.")
-        if weights is not None and (weights := jnp.asarray(weights)).shape != ids.shape:
+        if weights is not None and (weights := jnp.asarray(weights)).shape != slots.shape:
             raise ValueError(
-                f"weights must have the shape of ids, {ids.shape}, got {np.shape(weights)}."
+                f"weights must have the shape of ids, {slots.shape}, got {np.shape(weights)}."
             )
-        outside = None
         if segment_ids is not None:
-            segment_ids, num_segments = _checked_segments(segment_ids, num_segments, ids)
-            outside = ~kernels.in_range(segment_ids, num_segments)  # lazy must not step on these
+            segment_ids, num_segments = _checked_segments(segment_ids, num_segments, slots)
+            in_a_bag = kernels.in_range(segment_ids, num_segments)  # lazy must not step on others
+            slots = jnp.where(in_a_bag, slots, len(table))
         elif num_segments is not None:
             raise ValueError("num_segments goes with segment_ids. Pass both, or neither.")
-        elif ids.ndim == 0:
+        elif slots.ndim == 0:
             raise ValueError("ids must be [bags, width], or flat with segment_ids; got a scalar.")
-        shares = None
+        shares = is_wrong = None
+        if weights is not None or max_norm is not None:
+            slots, is_wrong = _without_wrong(slots, weights, len(table))
         if weights is not None or combiner != "sum":
-            shares = _combiners.shares_of(ids, weights, padding_id, summing_dtype(table.dtype))
+            shares = _combiners.shares_of(slots != len(table), weights, summing_dtype(table.dtype))
         weights = None if weights is None else shares
-        if segment_ids is None and ids.size != 0 and max_norm is None and combiner != "max":
-            sums = kernels.sum_bags(table, kernels.lookup_ids(ids, len(table), padding_id), weights)
+        if segment_ids is None and slots.size != 0 and max_norm is None and combiner != "max":
+            sums = kernels.sum_bags(table, slots, weights)
         else:
-            rows = _shrunk(_lookup(table, ids, padding_id, outside), max_norm, ids.ndim)
+            rows = _shrunk(_lookup(table, slots), max_norm, slots.ndim)
             if combiner == "max":
                 rows = _combiners.only_maxima(rows, shares, segment_ids, num_segments)
-            sums = _combiners.sum_rows(rows, weights, ids.ndim, segment_ids, num_segments)
+            sums = _combiners.sum_rows(rows, weights, slots.ndim, segment_ids, num_segments)
         if combiner in ("mean", "sqrtn"):
             sums = _combiners.divide(sums, shares, combiner, segment_ids, num_segments)
+        if is_wrong is not None:
+            sums = _combiners.spoiled(sums, is_wrong, segment_ids, num_segments)
         return sums.astype(table.dtype)
 
 
 def _checked(
     table: ArrayLike, ids: ArrayLike, padding_id: int | None
-) -> tuple[jax.Array, jax.Array, int | None]:
+) -> tuple[jax.Array, jax.Array]:
+    """The ids come back as the kernels read them, with the table's height for padding."""
     if isinstance(table, list | tuple) and any(map(_may_be_shard, table)):
         raise TypeError(
             "table is a list of tables, which TensorFlow would take for the shards of one. Pass "
@@ -159,7 +169,7 @@ def _checked(
             raise TypeError(f"padding_id must be a static integer, got {padding_id!r}.") from None
     checked_ids = as_ids(ids, "ids")
     kernels.check_in_range(ids, "ids", len(table), padding_id)
-    return table, checked_ids, padding_id
+    return table, kernels.lookup_ids(checked_ids, len(table), padding_id)
 
 
 def _may_be_shard(item: object) -> bool:
@@ -187,15 +197,25 @@ def _checked_segments(
     return segments, operator.index(num_segments)
 
 
-def _lookup(
-    table: jax.Array, ids: jax.Array, padding_id: int | None, unread: jax.Array | None = None
-) -> jax.Array:
+@partial(jax.jit, static_argnames="height")
+def _without_wrong(
+    ids: jax.Array, weights: jax.Array | None, height: int
+) -> tuple[jax.Array, jax.Array]:
+    """`ids`, with padding for each slot that would read NaN, and which slots those are.
+
+    The caller puts the NaN in last. Met any earlier, it would reach the other operands' gradients
+    even from a result that is masked out.
+    """
+    is_usable = kernels.in_range(ids, height) & (weights is None or jnp.isfinite(weights))
+    return jnp.where(is_usable, ids, height), ~is_usable & (ids != height)
+
+
+def _lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
     """No table enters an inner `jit`, where a kernel could not see that it is in memory."""
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
         rows = kernels.look_up(table, jnp.full(1, len(table), jnp.int32))
         return rows[:0].reshape(*ids.shape, *table.shape[1:])
-    ids = kernels.lookup_ids(ids, len(table), padding_id)
-    return kernels.look_up(table, ids if unread is None else jnp.where(unread, len(table), ids))
+    return kernels.look_up(table, ids)
 
 
 def _shrunk(rows: jax.Array, max_norm: ArrayLike | None, id_axes: int) -> jax.Array:

@@ -199,3 +199,45 @@ def test_max_bags_at_the_edges():
     assert np.isnan(jax.jit(maxima)(np.array([[1, 99]]))).all()
     with pytest.raises(ValueError, match="takes no weights"):
         maxima([[1]], weights=[[1.0]])
+
+
+@pytest.mark.parametrize("combiner", COMBINERS)
+@pytest.mark.parametrize("form", ["padded", "padded with max_norm", "ragged with max_norm"])
+def test_a_masked_bag_adds_nothing_to_any_gradient(combiner, form):
+    """After the first bag: an empty one, a wrong id, wrong weights, and weights near 0."""
+    ids = np.array([[1, 2], [-1, -1], [3, 12], [4, 5], [6, 7], [0, 8]])
+    weights = np.float32([[1, 2], [np.nan, np.inf], [1, 1], [np.nan, 1], [1, np.inf], [1e-30, 0]])
+
+    def loss(table, weights, max_norm, ids):
+        options = {"combiner": combiner, "padding_id": -1}
+        if "max_norm" in form:
+            options["max_norm"] = max_norm
+        if "ragged" in form:  # with a spare slot that is in no bag
+            options |= {"segment_ids": jnp.arange(ids.size + 1) // 2, "num_segments": len(ids)}
+            ids, weights = jnp.append(ids, 9), jnp.append(weights, np.nan)
+        bags = tfl.embedding_bag(table, ids, weights, **options)
+        return jnp.sin(bags[0]).sum(), bags
+
+    slopes, table = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True)), TABLE.at[0].set(0)
+    actual, bags = slopes(table, weights, 0.5, ids)
+    (of_table, of_weights, of_norm), _ = slopes(table, weights[:1], 0.5, ids[:1])
+    assert all(np.isfinite(x).all() for x in actual)
+    assert_close(actual, (of_table, np.pad(of_weights, [(0, 5), (0, 0)]), of_norm))
+    assert np.isnan(bags).all(1).tolist() == [False, False, True, True, True, False]
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.5, np.inf])
+def test_a_masked_row_leaves_no_nan_under_max_norm(limit):
+    def loss(table, max_norm, ids):
+        rows = tfl.embedding_lookup(table, ids, padding_id=-1, max_norm=max_norm)
+        return rows[0].sum(), rows
+
+    slopes = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    (of_table, of_limit), rows = slopes(TABLE.at[0].set(0), limit, np.array([1, -1, 0, 12]))
+    assert np.isfinite(of_table).all() and np.isnan(rows).all(1).tolist() == [0, 0, 0, 1]
+    assert_close(of_limit, TABLE[1].sum() / np.linalg.norm(TABLE[1]) * (limit < np.inf))
+
+
+def test_masked_ids_are_not_read():
+    with pytest.raises(TypeError, match="filled"):
+        tfl.embedding_lookup(TABLE, np.ma.array([1, 2], mask=[False, True]))
