@@ -1,12 +1,26 @@
 """The softmax of two-tower retrieval, in which a batch's own candidates are its negatives."""
 
+import operator
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
 from .._arrays import as_ids, as_values, promoting, summing_dtype
-from ._logits import as_chances, check_real, log_q, softmax_entropy
+from ..sparse._keys import are_keys, is_padding
+from ._logits import (
+    as_chances,
+    check_chances,
+    check_real,
+    is_finite,
+    log_q,
+    only,
+    settled,
+    softmax_entropy,
+)
 
 
 def in_batch_softmax_loss(
@@ -23,10 +37,12 @@ def in_batch_softmax_loss(
     Args:
         queries: `[batch, width]`.
         candidates: `[count, width]`. Any beyond the batch's are further negatives.
-        candidate_ids: `[count]`. A query then ignores the other copies of its own candidate.
+        candidate_ids: `[count]`, or `[count, 2]` keys from `id_keys`. A query then ignores the
+            other copies of its own candidate. An id of -1, or the padding key, is no copy of any.
         candidate_probabilities: `[count]`, each candidate's chance of being in a batch. Its log is
             taken off the logit, or popular items would be held down for being common negatives.
-            Only ratios matter, so counts do as well.
+            Only ratios matter, so counts do as well. With an id of -1, a chance of 0 marks padding:
+            that candidate is left out, and its query has a loss of 0.
 
     Returns:
         `[batch]`, a loss for each query, in the dtype of `queries`.
@@ -52,15 +68,26 @@ def in_batch_softmax_loss(
             f"candidates must have a row for each of the {batch} queries, and at least one; "
             f"got {count}."
         )
+    has_keys = are_keys(ids) and ids.ndim == 2
     ids = None if ids is None else as_ids(ids, "candidate_ids")
     chances = None if chances is None else as_chances(chances, "candidate_probabilities")
-    for name, given in ("candidate_ids", ids), ("candidate_probabilities", chances):
-        if given is not None and given.shape != (count,):
+    for name, given, shape in (
+        ("candidate_ids", ids, (count, 2) if has_keys else (count,)),
+        ("candidate_probabilities", chances, (count,)),
+    ):
+        if given is not None and given.shape != shape:
             raise ValueError(
-                f"{name} must have a number for each candidate, shape ({count},), got "
-                f"{given.shape}."
+                f"{name} must have a number for each candidate, shape {shape}, got {given.shape}."
             )
+    if chances is not None:
+        check_chances(chances, "candidate_probabilities", _is_nameless(ids))
     return _loss(queries, candidates, ids, chances)
+
+
+def _is_nameless(ids: jax.Array | None) -> jax.Array | np.bool:
+    if ids is None:
+        return np.False_
+    return kernels.is_padding(ids, -1) if ids.ndim == 1 else is_padding(*jnp.unstack(ids, axis=1))
 
 
 @jax.jit
@@ -71,10 +98,20 @@ def _loss(
     dtype, batch = summing_dtype(queries.dtype, candidates.dtype), queries.shape[0]
     # Every query meets every candidate, so on a mesh each device needs them all.
     candidates, ids, chances = jax.tree.map(kernels.unsplit, (candidates, ids, chances))
-    wide, candidates = queries.astype(dtype), candidates.astype(dtype)
-    own, others = (wide * candidates[:batch]).sum(-1), jnp.inner(wide, candidates)
-    if chances is not None:
-        correction = log_q(chances, dtype)
-        own, others = own - correction[:batch], others - correction
-    ids = jnp.arange(candidates.shape[0]) if ids is None else ids
-    return softmax_entropy(own[:, None], others, ids[:batch, None] == ids).astype(queries.dtype)
+    places, is_nameless = jnp.arange(candidates.shape[0]), _is_nameless(ids)
+    correction = jnp.zeros(places.shape, dtype) if chances is None else log_q(chances, dtype)
+    counts = ~(is_nameless & jnp.isnan(correction))
+    is_usable = is_finite(candidates) & jnp.isfinite(correction)
+    # A further negative has no query of its own to show that it is wrong.
+    is_spoiled = ~is_finite(queries) | ~is_usable[:batch] | (counts & ~is_usable)[batch:].any()
+
+    wide = only(~is_spoiled, queries.astype(dtype))
+    candidates, correction = only(is_usable, candidates.astype(dtype)), only(is_usable, correction)
+    own = ((wide * candidates[:batch]).sum(-1) - correction[:batch])[:, None]
+    others = jnp.inner(wide, candidates) - correction
+    hidden = (places[:batch, None] == places) | ~is_usable
+    if ids is not None:
+        words = [ids] if ids.ndim == 1 else jnp.unstack(ids, axis=1)
+        hidden |= reduce(operator.and_, (x[:batch, None] == x for x in words), ~is_nameless)
+    losses = softmax_entropy(own, jnp.ones_like(own), others, hidden)
+    return settled(losses, counts[:batch], is_spoiled).astype(queries.dtype)

@@ -1,15 +1,21 @@
 """What the losses share: the log Q correction, and cross-entropies of true and sampled logits.
 
-Logits are `[..., true]` and `[..., sampled]`. `hidden` marks the sampled ones that do not count.
+Logits are `[..., true]` and `[..., sampled]`. `targets` has each true logit's share of its example,
+which is 0 for padding. `hidden` marks the sampled ones that do not count.
+
+A mask on a loss does not stop a NaN in its gradient, as 0 times NaN is NaN. So an example that
+cannot be scored is computed from zeros, and its NaN is put in at the end.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from .. import kernels
 from .._arrays import Arrays, check_not_negative, concrete
 
 
@@ -21,17 +27,26 @@ def check_real(array: Any, name: str) -> None:
 
 
 def as_chances(value: ArrayLike, name: str) -> jax.Array:
-    """Probabilities or expected counts, which have to have a logarithm."""
+    """Probabilities or expected counts."""
     if (host := concrete(value)) is not None:
-        check_not_negative(host, name)
-        if (wrong := (host == 0) | (host == float("inf"))).any():
-            raise ValueError(
-                f"{name} must be finite and above 0, got {host[wrong].flat[0]}. If it comes from "
-                "counts, give every id that can occur a count, as by adding 1 to all."
-            )
+        check_not_negative(host, name, nan_ok=True)
         if host.dtype.kind in "iu":  # large counts would wrap round in 32 bits
             value = host.astype(float)
     return jnp.asarray(value)
+
+
+def check_chances(chances: jax.Array, name: str, is_padding: ArrayLike) -> None:
+    """All but padding's have to have a logarithm."""
+    host, spared = concrete(chances), concrete(is_padding)
+    if host is None or spared is None:
+        return
+    with np.errstate(invalid="ignore"):  # bfloat16 warns of a NaN
+        wrong = ~((host > 0) & (host < np.inf) | spared)
+    if wrong.any():
+        raise ValueError(
+            f"{name} must be finite and above 0, got {host[wrong].flat[0]}. If it comes from "
+            "counts, give every id that can occur a count, as by adding 1 to all."
+        )
 
 
 def log_q(chances: jax.Array, dtype: Any) -> jax.Array:
@@ -40,23 +55,38 @@ def log_q(chances: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(jnp.isfinite(logs), logs, jnp.nan).astype(dtype)
 
 
-def softmax_entropy(true: jax.Array, sampled: jax.Array, hidden: jax.Array | None) -> jax.Array:
-    if hidden is not None:
-        sampled = jnp.where(hidden, jnp.finfo(sampled.dtype).min, sampled)
-    top = lax.stop_gradient(jnp.maximum(true.max(-1), sampled.max(-1)))[..., None]
-    true, sampled = true - top, sampled - top
-    return jnp.log(jnp.exp(true).sum(-1) + jnp.exp(sampled).sum(-1)) - true.mean(-1)
+def is_finite(rows: jax.Array) -> jax.Array:
+    return jnp.isfinite(rows).all(-1)
 
 
-def sigmoid_entropy(true: jax.Array, sampled: jax.Array, hidden: jax.Array | None) -> jax.Array:
+def only(kept: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, with zeros for the rows that are not kept."""
+    return jnp.where(kernels.per_row(kept, x), x, 0)
+
+
+def settled(losses: jax.Array, counts: jax.Array, is_spoiled: jax.Array) -> jax.Array:
+    """0 for padding, NaN for what could not be scored, and no gradient for either."""
+    return only(counts, jnp.where(is_spoiled, jnp.nan, losses))
+
+
+def softmax_entropy(
+    true: jax.Array, targets: jax.Array, sampled: jax.Array, hidden: jax.Array
+) -> jax.Array:
+    lowest = jnp.finfo(sampled.dtype).min
+    rivals = jnp.where(targets == 0, lowest, true), jnp.where(hidden, lowest, sampled)
+    top = lax.stop_gradient(jnp.maximum(*(x.max(-1) for x in rivals)))[..., None]
+    total = jnp.add(*(jnp.exp(x - top).sum(-1) for x in rivals))
+    return jnp.log(total) - (targets * (true - top)).sum(-1)
+
+
+def sigmoid_entropy(
+    true: jax.Array, targets: jax.Array, sampled: jax.Array, hidden: jax.Array
+) -> jax.Array:
     """As in TensorFlow, several true classes share a target of 1 between them."""
-    target = 1 / true.shape[-1]
-    of_true, of_sampled = _softplus(-true), _softplus(sampled)
-    if target != 1:
-        of_true = target * of_true + (1 - target) * _softplus(true)
-    if hidden is not None:
-        of_sampled = jnp.where(hidden, 0, of_sampled)
-    return of_true.sum(-1) + of_sampled.sum(-1)
+    of_true = _softplus(-true)
+    if true.shape[-1] > 1:
+        of_true = only(targets > 0, targets * of_true + (1 - targets) * _softplus(true))
+    return of_true.sum(-1) + jnp.where(hidden, 0, _softplus(sampled)).sum(-1)
 
 
 @jax.custom_jvp

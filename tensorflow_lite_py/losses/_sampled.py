@@ -9,11 +9,21 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_ids, as_values, promoting, summing_dtype
+from .._arrays import as_ids, as_values, concrete, promoting, summing_dtype
 from ..sparse._lookup import embedding_lookup
-from ._logits import as_chances, check_real, log_q, sigmoid_entropy, softmax_entropy
+from ._logits import (
+    as_chances,
+    check_chances,
+    check_real,
+    is_finite,
+    log_q,
+    only,
+    settled,
+    sigmoid_entropy,
+    softmax_entropy,
+)
 
-Entropy = Callable[[jax.Array, jax.Array, jax.Array | None], jax.Array]
+Entropy = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class _Classes(NamedTuple):
@@ -44,7 +54,8 @@ def sampled_softmax_loss(
     Args:
         weights: `[classes, width]`.
         biases: `[classes]`, or None.
-        labels: `[...]`; or `[..., num_true]`, which share an example's target equally.
+        labels: `[...]`; or `[..., num_true]`, which share an example's target equally. -1 is
+            padding. An example with no other label has a loss of 0, and no gradient.
         inputs: `[..., width]`.
         sampled_values: what a sampler of `tfl.sampling` returned for these labels.
         remove_accidental_hits: whether an example ignores samples that are among its labels.
@@ -78,7 +89,8 @@ def nce_loss(
     Args:
         weights: `[classes, width]`.
         biases: `[classes]`, or None.
-        labels: `[...]`; or `[..., num_true]`, each with a target of `1 / num_true`.
+        labels: `[...]`; or `[..., num_true]`, which share a target of 1 equally. -1 is padding.
+            An example with no other label has a loss of 0, and no gradient.
         inputs: `[..., width]`.
         sampled_values: what a sampler of `tfl.sampling` returned for these labels.
         remove_accidental_hits: whether an example ignores samples that are among its labels.
@@ -112,34 +124,68 @@ def _operands(
             "weights is [classes, width]: transpose a dense layer's kernel."
         )
 
-    def classes(ids: Any, name: str, expected: Any, expected_name: str) -> _Classes:
-        checked, expected = as_ids(ids, name), as_chances(expected, expected_name)
-        kernels.check_in_range(ids, name, weights.shape[0])
-        if expected.shape not in (checked.shape, (*checked.shape, 1)) and (
-            (*expected.shape, 1) != checked.shape
+    def checked(
+        ids: Any, name: str, expected: Any, expected_name: str, padding_id: int | None
+    ) -> tuple[jax.Array, jax.Array]:
+        own, expected = as_ids(ids, name), as_chances(expected, expected_name)
+        kernels.check_in_range(ids, name, weights.shape[0], padding_id)
+        if expected.shape not in (own.shape, (*own.shape, 1)) and (
+            (*expected.shape, 1) != own.shape
         ):
             raise ValueError(
-                f"{expected_name} must have the shape of {name}, {checked.shape}, got "
+                f"{expected_name} must have the shape of {name}, {own.shape}, got "
                 f"{expected.shape}. Give the sampler and the loss the same labels."
             )
-        own_biases = None if biases is None else embedding_lookup(biases, checked)
-        return _Classes(checked, expected, embedding_lookup(weights, checked), own_biases)
+        if (host := concrete(ids)) is not None:
+            check_chances(expected, expected_name, host.reshape(expected.shape) == padding_id)
+        return own, expected
+
+    def classes(ids: jax.Array, expected: jax.Array) -> _Classes:
+        read = partial(embedding_lookup, ids=ids, padding_id=-1)
+        return _Classes(ids, expected, read(weights), None if biases is None else read(biases))
 
     candidates, true_count, sampled_count = sampled_values
-    true = classes(labels, "labels", true_count, "true_expected_count")
-    sampled = classes(candidates, "sampled_candidates", sampled_count, "sampled_expected_count")
-    batch, shape = inputs.shape[:-1], true.ids.shape
+    labels, true_count = checked(labels, "labels", true_count, "true_expected_count", -1)
+    candidates, sampled_count = checked(
+        candidates, "sampled_candidates", sampled_count, "sampled_expected_count", None
+    )
+    batch, shape = inputs.shape[:-1], labels.shape
     if shape != batch and (shape[:-1] != batch or shape[-1] == 0):
         raise ValueError(
             f"labels must have an id for each input, shape {batch}, or one more axis with 1 or "
             f"more ids; got {shape}."
         )
-    if sampled.ids.ndim != 1 or sampled.ids.size == 0:
+    if candidates.ndim != 1 or candidates.size == 0:
         raise ValueError(
-            f"sampled_candidates must be a vector of 1 or more ids, got shape {sampled.ids.shape}. "
+            f"sampled_candidates must be a vector of 1 or more ids, got shape {candidates.shape}. "
             "The batch shares them; use vmap to give each example its own."
         )
-    return inputs, true, sampled
+    candidates = _needed(candidates, labels, weights.shape[0])
+    return inputs, classes(labels, true_count), classes(candidates, sampled_count)
+
+
+@partial(jax.jit, static_argnames="height")
+def _needed(candidates: jax.Array, labels: jax.Array, height: int) -> jax.Array:
+    """A batch of nothing but padding reads no row, on which a lazy optimizer would step."""
+    ids = kernels.pad_out_of_range(kernels.saturate_ids(candidates, height), height)  # still wrong
+    return _padding_unless(~kernels.is_padding(labels, -1).all(), ids)
+
+
+@jax.custom_batching.custom_vmap
+def _padding_unless(is_needed: jax.Array, ids: jax.Array) -> jax.Array:
+    return jnp.where(kernels.per_row(is_needed, ids), ids, -1)
+
+
+@_padding_unless.def_vmap
+def _padding_unless_any(
+    size: int, batched: list[bool], is_needed: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, bool]:
+    """A sample that the examples share stays shared, and is read once."""
+    if not batched[1]:
+        is_needed = is_needed.any(0)
+    elif not batched[0]:
+        is_needed = is_needed[None]
+    return _padding_unless(is_needed, ids), batched[1]
 
 
 def _checked_tables(weights: Any, biases: Any) -> tuple[Any, Any]:
@@ -176,12 +222,21 @@ def _loss(
     # XLA's CPU reduction is several times slower if its result ends in an axis of length 1.
     if true.ids.shape == (*batch, 1):
         true = jax.tree.map(lambda x: x.squeeze(len(batch)), true)
-    if true.ids.shape == batch:
-        true_ids = true.ids[..., None]
-        true_logits = ((wide * true.weights).sum(-1) + true.offsets(dtype))[..., None]
-    else:
-        true_ids = true.ids
-        true_logits = (wide[..., None, :] * true.weights).sum(-1) + true.offsets(dtype)
-    sampled_logits = jnp.inner(wide, sampled.weights.astype(dtype)) + sampled.offsets(dtype)
-    hits = (true_ids[..., None] == sampled.ids).any(-2) if remove_hits else None
-    return entropy(true_logits, sampled_logits, hits).astype(inputs.dtype)
+    sampled_rows, sampled_offsets = sampled.weights.astype(dtype), sampled.offsets(dtype)
+    is_label, offsets = ~kernels.is_padding(true.ids, -1), true.offsets(dtype)
+
+    def by_label(x: jax.Array) -> jax.Array:
+        return x[..., None] if true.ids.shape == batch else x
+
+    is_usable = is_label & is_finite(true.weights) & jnp.isfinite(offsets)
+    is_sound = is_finite(sampled_rows) & jnp.isfinite(sampled_offsets)
+    is_spoiled = by_label(is_label & ~is_usable).any(-1) | ~is_finite(wide) | ~is_sound.all()
+    wide, counts = only(~is_spoiled, wide), by_label(is_label).sum(-1, dtype)
+
+    own = wide if true.ids.shape == batch else wide[..., None, :]
+    true_logits = by_label((own * only(is_usable, true.weights)).sum(-1) + only(is_usable, offsets))
+    sampled_logits = jnp.inner(wide, only(is_sound, sampled_rows)) + only(is_sound, sampled_offsets)
+    targets = by_label(is_label) / jnp.maximum(counts, 1)[..., None]
+    hits = remove_hits and (by_label(true.ids)[..., None] == sampled.ids).any(-2)
+    losses = entropy(true_logits, targets, sampled_logits, jnp.asarray(hits))
+    return settled(losses, counts > 0, is_spoiled).astype(inputs.dtype)

@@ -24,7 +24,7 @@ class SampledValues(NamedTuple):
 
     Attributes:
         sampled_candidates: int32 `[num_sampled]`, the ids drawn. The whole batch shares them.
-        true_expected_count: float32, how often each label is expected in a draw.
+        true_expected_count: float32, how often each label is expected in a draw; 0 for padding.
         sampled_expected_count: the same for each id drawn.
     """
 
@@ -40,7 +40,7 @@ def uniform(
 
     Args:
         key: a JAX random key. Use a new one for each step.
-        labels: the true ids, of any shape. They do not change what is drawn.
+        labels: the true ids, of any shape, and -1 for padding. They do not change what is drawn.
         num_sampled: how many ids to draw; static.
         range_max: the number of ids; static, and at most 2³¹ − 2.
         unique: whether to draw again after a repeat, so that the ids are distinct.
@@ -66,7 +66,7 @@ def log_uniform(
 
     Args:
         key: a JAX random key. Use a new one for each step.
-        labels: the true ids, of any shape. They do not change what is drawn.
+        labels: the true ids, of any shape, and -1 for padding. They do not change what is drawn.
         num_sampled: how many ids to draw; static.
         range_max: the number of ids; static, and at most 2³¹ − 2.
         unique: whether to draw again after a repeat, so that the ids are distinct.
@@ -177,7 +177,7 @@ def _sample(
 ) -> SampledValues:
     key, labels = as_values((key, labels))
     count, ids = _size(num_sampled, "num_sampled"), as_ids(labels, "labels")
-    kernels.check_in_range(labels, "labels", distribution.size)
+    kernels.check_in_range(labels, "labels", distribution.size, padding_id=-1)
     if unique and count > support:
         raise ValueError(
             f"num_sampled is {count}, but only {support} distinct ids can be drawn. Lower it, or "
@@ -202,7 +202,8 @@ def _draw(
         at_least_once = -jnp.expm1((count + repeats) * jnp.log1p(-chance))
         return jnp.where(repeats == 0, count * chance, at_least_once)
 
+    otherwise = jnp.where(kernels.is_padding(labels, -1), np.float32(0), np.float32(np.nan))
     labels = kernels.saturate_ids(labels, distribution.size)
     inside = labels.clip(0, distribution.size - 1)
-    of_labels = jnp.where(labels == inside, expected(inside), jnp.nan)
+    of_labels = jnp.where(labels == inside, expected(inside), otherwise)
     return SampledValues(sampled, of_labels, expected(sampled))

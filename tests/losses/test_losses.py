@@ -17,18 +17,22 @@ from tests.support import MIB, assert_close, is_sparse, normal, struct, temporar
 ROWS, WIDTH = 40, 3
 WEIGHTS, BIASES, INPUTS = normal(0, ROWS, WIDTH), normal(1, ROWS), normal(2, 4, WIDTH)
 LABELS, SAMPLED = np.array([[7, 1], [2, 9], [7, 7], [39, 0]]), np.array([7, 30, 9, 7, 5])
+PADDED = np.array([[7, 1], [-1, 9], [-1, -1], [39, -1]])
 EXPECTED = np.linspace(0.05, 2, ROWS, dtype=np.float32)
 KEY = jax.random.key(0)
 
 
 def values_for(labels):
-    return SAMPLED, EXPECTED[labels], EXPECTED[SAMPLED]
+    return SAMPLED, np.where(labels < 0, 0, EXPECTED[labels]), EXPECTED[SAMPLED]
 
 
 def by_numpy(loss, weights, biases, labels, inputs, remove_hits):
     weights, biases, inputs = (np.asarray(x, np.float64) for x in (weights, biases, inputs))
     results = []
     for own, vector in zip(labels.reshape(len(inputs), -1), inputs, strict=True):
+        if not (own := own[own >= 0]).size:
+            results.append(0)
+            continue
         logits = weights @ vector + biases - np.log(EXPECTED)
         true, others = logits[own], logits[[i for i in SAMPLED if not (remove_hits and i in own)]]
         both = np.append(true, others)
@@ -38,7 +42,10 @@ def by_numpy(loss, weights, biases, labels, inputs, remove_hits):
 
 
 @pytest.mark.parametrize("loss", [sampled_softmax_loss, nce_loss])
-@pytest.mark.parametrize(("labels", "remove_hits"), [(LABELS, True), (LABELS[:, 0], False)])
+@pytest.mark.parametrize(
+    ("labels", "remove_hits"),
+    [(LABELS, True), (LABELS[:, 0], False), (PADDED, True), (PADDED[:, 0], False)],
+)
 def test_values_are_numpy_s(loss, labels, remove_hits):
     for inputs in INPUTS, 300 * INPUTS:  # whose exponentials overflow
         arguments = WEIGHTS, BIASES, labels, inputs
@@ -82,7 +89,7 @@ def test_narrow_floats_are_summed_in_float32(dtype):
 
 
 def test_batch_axes_and_vmap_agree_and_a_traced_fault_spoils_its_own_example():
-    labels, inputs = np.array([[7, -1], [ROWS, 39]]), INPUTS.reshape(2, 2, WIDTH)
+    labels, inputs = np.array([[7, -2], [ROWS, 39]]), INPUTS.reshape(2, 2, WIDTH)
 
     @jax.jit
     def both(labels, counts):
@@ -107,6 +114,91 @@ def test_in_batch_values_are_numpy_s():
     options = {"candidate_ids": ids, "candidate_probabilities": chances}
     actual = in_batch_softmax_loss(INPUTS, WEIGHTS[:6], **options)
     assert_close(actual, np.logaddexp.reduce(logits, 1) - logits.diagonal())
+
+
+@pytest.mark.parametrize("loss", [sampled_softmax_loss, nce_loss])
+@pytest.mark.parametrize("several", [False, True])
+def test_a_masked_example_adds_nothing_to_any_gradient(loss, several):
+    """After the first example: padding, an id with no count, a wrong id, and a wrong input."""
+    sampler = tfl.sampling.Unigram(np.arange(ROWS))
+
+    def first(weights, biases, inputs, labels):
+        losses = loss(weights, biases, labels, inputs, sampler(KEY, labels, 5))
+        return losses[:2].sum(), losses
+
+    labels, inputs = np.array([7, -1, 0, ROWS, 7]), normal(3, 5, WIDTH).at[1::3].set(np.nan)
+    padded = np.stack([np.full(5, -1), labels], 1) if several else labels
+    slopes = jax.jit(jax.grad(first, (0, 1, 2), has_aux=True))
+    actual, losses = slopes(WEIGHTS, BIASES, inputs, padded)
+    (*of_tables, of_input), alone = slopes(WEIGHTS, BIASES, inputs[:1], labels[:1])
+    assert all(np.isfinite(x).all() for x in actual)
+    assert_close(actual, (*of_tables, np.pad(of_input, [(0, 4), (0, 0)])))
+    assert_close(losses, np.array([alone[0], 0, np.nan, np.nan, np.nan]))
+
+
+@pytest.mark.parametrize("form", ["a batch", "vmap", "vmap with a sample each"])
+def test_a_lazy_step_moves_no_row_for_padding(form):
+    def loss(table, labels):
+        def one(labels, sampled):
+            values = sampled, jnp.ones(labels.shape), jnp.ones(2)
+            return nce_loss(table, None, labels, jnp.ones((*labels.shape, WIDTH)), values)
+
+        if form == "vmap with a sample each":
+            return jax.vmap(one)(labels, jnp.array([[5, 6], [8, 9]])).sum()
+        return (jax.vmap(one, (0, None)) if form == "vmap" else one)(
+            labels, jnp.array([5, 6])
+        ).sum()
+
+    @jax.jit
+    @partial(tfl.row_sparse, lazy=True)
+    def step(table, state, labels):
+        updates, state = tx.update(jax.grad(loss)(table, labels), state, table)
+        return table + updates, state
+
+    table, tx = jnp.ones((1000, WIDTH)), optax.adamw(0.1, weight_decay=0.1)
+    for labels, moved in ([3, -1], [3, 5, 6]), ([-1, -1], []):
+        new, _ = step(table, tx.init(table), np.array(labels))
+        assert np.flatnonzero((new != 1).any(1)).tolist() == moved
+
+
+def test_a_sample_that_vmap_shares_is_read_once():
+    def loss(weights, labels):
+        def one(label):
+            return nce_loss(weights, None, label, INPUTS[0], (SAMPLED, 1.0, EXPECTED[SAMPLED]))
+
+        return jax.vmap(one)(labels).sum()
+
+    assert len(jax.jit(tfl.grad(loss))(WEIGHTS, PADDED[:, 0]).values) == 4 + len(SAMPLED)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.array([7, -1, 7, -1, 8, 9]), tfl.id_keys([7, None, 7, None, 2**32 + 7, 2**32])],
+)
+def test_items_with_no_row_are_not_copies_of_each_other(ids):
+    zeros = jnp.zeros((6, 2))
+    assert_close(
+        jnp.exp(in_batch_softmax_loss(zeros[:5], zeros, candidate_ids=ids)),
+        np.array([5, 6, 5, 6, 6]),
+    )
+
+
+def test_a_masked_pair_is_left_out_of_an_in_batch_loss():
+    """After two pairs: padding, an item with no count, and a wrong candidate."""
+
+    def first(queries, candidates, ids, chances):
+        options = {"candidate_ids": ids, "candidate_probabilities": chances}
+        losses = in_batch_softmax_loss(queries, candidates, **options)
+        return losses[:3].sum(), losses
+
+    slopes = jax.jit(jax.grad(first, (0, 1), has_aux=True))
+    pairs = WEIGHTS[:5].at[2].set(np.nan), WEIGHTS[5:10].at[4].set(np.nan)
+    batch = *pairs, np.array([1, 2, -1, 3, 4]), np.float32([1, 2, 0, 0, 1])
+    (actual, losses), (expected, alone) = slopes(*batch), slopes(*(x[:2] for x in batch))
+    assert all(np.isfinite(x).all() for x in actual)
+    assert_close(actual, tuple(np.pad(x, [(0, 3), (0, 0)]) for x in expected))
+    assert_close(losses, np.array([*alone, 0, np.nan, np.nan]))
+    assert np.isnan(slopes(batch[0][:2], *batch[1:])[1]).all()  # as further negatives, they show
 
 
 def model(tables, inputs, labels):

@@ -109,6 +109,15 @@ def test_the_last_ids_come_at_once_however_rare():
     assert sorted(tfl.sampling.log_uniform(KEY, 0, 500, 500)[0].tolist()) == list(range(500))
 
 
+def test_minus_one_is_padding_in_every_sampler():
+    by_range = (partial(f, range_max=3) for f in (tfl.sampling.uniform, tfl.sampling.log_uniform))
+    for sampler in *by_range, Unigram([1, 2, 3]):
+        padded, plain = (sampler(KEY, labels, 2) for labels in ([1, -1], [1, 1]))
+        assert padded.true_expected_count.tolist() == [plain.true_expected_count[0], 0]
+        with pytest.raises(ValueError, match="labels holds -2"):
+            sampler(KEY, [-2], 2)
+
+
 def test_a_unigram_is_an_argument_and_a_traced_wrong_label_is_nan():
     sample = jax.jit(lambda sampler, key, labels: sampler(key, labels, 6, unique=False))
     key, labels = np.asarray(jax.random.key_data(KEY)), np.array([[0, 1], [2, 3], [-1, 2]])
@@ -118,7 +127,7 @@ def test_a_unigram_is_an_argument_and_a_traced_wrong_label_is_nan():
         ([2e300, 0, 1e300], 2, [0.8, 0, 0.2]),
     ]:
         actual = sample(Unigram(counts, distortion=distortion), key, labels).true_expected_count
-        assert_close(actual, 6 * np.array([*p, np.nan])[labels])
+        assert_close(actual, 6 * np.array([*p, np.nan, 0])[labels])
 
 
 @pytest.mark.parametrize(
