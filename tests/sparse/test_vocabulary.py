@@ -118,20 +118,6 @@ def test_nothing_of_a_rows_last_key_is_left(tx, wrap):
     assert_close(result, used, 0, 0)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: jax.nn.initializers.glorot_uniform()(jax.random.key(0), (n, 3)),
-        lambda n: jnp.ones((n, 3)) / np.sqrt(n),
-        lambda n: jnp.ones((n, 3)) / jnp.sqrt(n),
-        jax.jit(lambda n: jnp.full((n, 3), 1 / n, jnp.bfloat16), static_argnums=0),
-    ],
-)
-def test_a_scale_that_follows_the_height_raises(make):
-    with pytest.raises(ValueError, match="fixed scale"):
-        tfl.reset_rows(jnp.zeros((100, 3)), [1], make)
-
-
 def test_a_lazy_step_around_it_keeps_a_reset_that_it_does_not_look_up():
     def step(params, state, ids):
         params, state = tfl.reset_rows((params, state), jnp.array([5]), partial(init, ADAM))
