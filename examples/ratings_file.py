@@ -4,6 +4,7 @@ import argparse
 import csv
 import io
 import re
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import pandas as pd
 COLUMNS = {"user": "userId", "item": "movieId", "rating": "rating", "time": "timestamp"}
 WITHOUT = {"rating": "to count every row as a like", "time": "to hold out at random"}
 SEPARATORS = "\t", "::", ";", "|", ","  # the comma loses a tie, as it may be a decimal mark
+MISSING = "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N"
 
 
 def add_flags(flags: argparse._ArgumentGroup) -> None:
-    flags.add_argument("--sep", help=r"its separator (default: whichever it has of , ; \t | ::)")
+    flags.add_argument("--sep", help=r"its separator (default: one of , ; \t | :: or else spaces)")
     flags.add_argument("--encoding", default="utf-8", help="(default: utf-8)")
     flags.add_argument("--skip-lines", type=int, default=0, metavar="N", help="such as a title")
     flags.add_argument(
@@ -29,6 +31,13 @@ def add_flags(flags: argparse._ArgumentGroup) -> None:
         flags.add_argument(f"--{role}-column", metavar="NAME", help=f"(default: {name})")
     for role, purpose in WITHOUT.items():
         flags.add_argument(f"--no-{role}", action="store_true", help=f"read no {role}, {purpose}")
+    flags.add_argument(
+        "--missing",
+        nargs="*",
+        default=MISSING,
+        metavar="ID",
+        help=f"ids that mean unknown, whose rows are left out (default: {' '.join(MISSING)})",
+    )
     flags.add_argument(
         "--date-format", metavar="FORMAT", help="such as %%d/%%m/%%Y (default: numbers or ISO 8601)"
     )
@@ -47,11 +56,13 @@ def read(flags: argparse.Namespace) -> pd.DataFrame:
         cells, sep = _cells(flags)
         names = _column_names(list(cells), flags)
         table = pd.DataFrame({role: cells[name].str.strip() for role, name in names.items()})
-        table = table[(table != "").any(axis=1)]
+        table = _without_unknown(table[(table != "").any(axis=1)], flags.missing)
         if table.empty:
             raise ValueError("it has no rows.")
         for ids in table["user"], table["item"]:
-            _refuse(ids, ids == "", "where an id should be.")
+            _refuse(
+                ids, ids == "", "where an id should be. To leave out such rows, add --missing ''."
+            )
             _refuse(ids, ids.str.contains("\n", regex=False), "which lacks its closing quote.")
         if "rating" in table:
             numbers = _numbers(table["rating"], sep, flags.decimal)
@@ -65,6 +76,19 @@ def read(flags: argparse.Namespace) -> pd.DataFrame:
         ) from error
     except (OSError, ValueError, LookupError, re.error) as error:
         raise SystemExit(f"Cannot read {flags.ratings}: {error}") from error
+    return table
+
+
+def _without_unknown(table: pd.DataFrame, missing: list[str]) -> pd.DataFrame:
+    """Anonymous visitors are not one user."""
+    for role in "user", "item":
+        if (unknown := table[role].isin(missing)).any():
+            print(
+                f"Left out {unknown.sum():,} of {len(table):,} rows, whose {role} is unknown: "
+                f"{sorted(set(table[role][unknown]))}. --missing sets which ids mean that.",
+                file=sys.stderr,
+            )
+            table = table[~unknown]
     return table
 
 
@@ -90,11 +114,12 @@ def _cells(flags: argparse.Namespace) -> tuple[pd.DataFrame, str]:
         )
 
     line = read_csv(sep="\x1f", header=None, nrows=1, quoting=csv.QUOTE_NONE).iat[0, 0]
-    sep = flags.sep.replace(r"\t", "\t") if flags.sep else max(SEPARATORS, key=line.count)
+    found = max((sep for sep in SEPARATORS if sep in line), key=line.count, default=" ")
+    sep = flags.sep.replace(r"\t", "\t") if flags.sep else found
     try:
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
             cells = read_csv(
-                sep=sep,
+                sep=r"\s+" if sep == " " else sep,  # columns may be lined up
                 engine="c" if len(sep) == 1 else "python",
                 header=None if flags.no_header else 0,
                 index_col=False,
@@ -107,7 +132,13 @@ def _cells(flags: argparse.Namespace) -> tuple[pd.DataFrame, str]:
             f"pandas says: {str(error).strip()}"
         ) from error
     cells.columns = [str(name + 1) if flags.no_header else name for name in cells]
-    return cells.fillna(""), sep
+    cells = cells.fillna("")
+    if sep == " " and (short := cells.iloc[:, -1] == "").any():  # its later fields have shifted
+        raise ValueError(
+            f"data row {short.idxmax() + 1} has fewer fields between spaces than the first line, "
+            f"{line[:80]!r}. If that is not the header, add --skip-lines. Write NA for a gap."
+        )
+    return cells, sep
 
 
 def _plain(name: str) -> str:

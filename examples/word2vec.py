@@ -7,6 +7,7 @@ written by Wikipedia's contributors (CC BY-SA).
 
 import argparse
 import bz2
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -152,4 +153,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack the text's letters
     main()

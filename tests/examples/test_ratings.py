@@ -48,6 +48,11 @@ READABLE = {
     "clean": (CLEAN, ""),
     "from Windows": ("\ufeff\n" + CLEAN.replace("\n", "\r\n") + "\r\n,,,\r\n\r\n", ""),
     "spaces": (CLEAN.replace(",", " , "), ""),
+    "only spaces": (CLEAN.replace(",", " "), ""),
+    "lined up": (" " + CLEAN.replace(",", "   ").replace("\n", " \n  "), ""),
+    "spaces and no header": (BARE.replace(",", " "), "--no-header"),
+    "anonymous": (f"{CLEAN}\nNA,50,5,1\n\\N,51,NA,NA\n1,null,5,1", ""),
+    "anonymous by flag": (f"{CLEAN}\n0,50,5,1".replace("\n10,", "\nNULL,"), "--missing 0"),
     "tabs": (CLEAN.replace(",", "\t"), ""),
     "tabs by flag": (CLEAN.replace(",", "\t"), r"--sep \t"),
     "semicolons": (SEMICOLONS, ""),
@@ -72,6 +77,11 @@ READABLE = {
 @pytest.mark.parametrize("form", READABLE)
 def test_each_users_latest_fifth_is_held_out(load, form):
     assert_latest_are_held_out(load(*READABLE[form]))
+
+
+def test_rows_that_are_left_out_are_counted(load, capsys):
+    load(f"{CLEAN}\nNA,50,5,1\nNA,51,5,1")
+    assert "Left out 2 of 33 rows, whose user is unknown: ['NA']" in capsys.readouterr().err
 
 
 def test_a_compressed_file_and_a_pipe(load_path, tmp_path):
@@ -104,11 +114,12 @@ def test_with_no_time_a_random_fifth_is_held_out_whatever_the_order(load):
         (f"UserID,movieId,rating,USERID\n{BARE}", "", "user could be any of"),
         (BARE, "", "--no-header"),
         (CLEAN, "--no-header", "row 1 has 'rating' as its rating"),
-        (CLEAN.replace(",", " "), "", "--sep"),
+        (CLEAN.replace(",", ":"), "", "--sep"),
+        (CLEAN.replace(",99,", ",,").replace(",", " "), "--no-time", "row 31 has fewer fields"),
         (f"Ratings\n{CLEAN}", "", "--skip-lines"),
         (CLEAN.replace("99,2,", "99,two,"), "", "data row 31 has 'two' as its rating"),
         (CLEAN.replace("99,2,", "99,inf,"), "", "'inf' as its rating"),
-        (CLEAN.replace("1,99", ",99"), "", "data row 31 has '' as its user"),
+        (CLEAN.replace("1,99", ",99"), "", "data row 31 has '' as its user.*--missing"),
         (CLEAN.replace("\n2,3,", '\n"2,3,').replace("\n2,5,", '\n2",5,'), "", "closing quote"),
         (CLEAN.replace(",2,0", ",2,2024-01-31"), "", "row 31 has '2024-01-31' as its time"),
         (DAY_FIRST, "", "--date-format"),
