@@ -111,8 +111,7 @@ def check_arguments_fit(args: PyTree, kwargs: PyTree, is_leaf: IsLeaf = None) ->
 
 def as_ids(value: ArrayLike, name: str) -> jax.Array:
     """Integer ids of at least 32 bits. Refuses ids that JAX would silently truncate."""
-    if np.ma.is_masked(value):
-        raise TypeError(f"{name} has masked entries. Make them padding, as with .filled(-1).")
+    check_unmasked(value, name)
     try:
         host = None if isinstance(value, jax.Array) else concrete(value)
     except ValueError as error:

@@ -2,10 +2,10 @@
 
 from ._auc import AUC
 from ._grouped import GroupedPrecision, GroupedRecall, PrecisionAtK, RecallAtK
-from ._histogram import Histogram as AUCState
+from ._histogram import AUCState
 from ._mean import Mean
 from ._ranking import MRR, NDCG, MeanAveragePrecision
-from ._totals import Totals as MetricState
+from ._totals import MetricState
 
 __all__ = [
     "AUC",

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from .._arrays import check_not_negative, concrete, promoting
 from ..kernels import unsplit
 from . import _histogram, _scales
-from ._histogram import Histogram as AUCState
+from ._histogram import AUCState
 from ._metric import product_of, refusing_batches, weight_factors
 from ._rows import as_reals
 

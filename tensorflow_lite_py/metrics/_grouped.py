@@ -15,7 +15,7 @@ from ..ops._selection import best_ids
 from . import _sets
 from ._metric import Metric
 from ._rows import check_has_rows, id_rows
-from ._totals import Totals as MetricState
+from ._totals import MetricState
 
 
 class _SetMetric(Metric):

@@ -30,7 +30,7 @@ _TRIMS = 8  # they are Newton's steps, so a few are enough
 _OPENED = 256  # leaving all but so many of a level shut costs the area at most 1 / (8 * _OPENED)
 
 
-class Histogram(NamedTuple):
+class AUCState(NamedTuple):
     """The state of `AUC`: a pytree of 0.5 MB, with the weight of each label at each score.
 
     Its fields are private. Stored states keep loading in later releases.
@@ -43,13 +43,13 @@ class Histogram(NamedTuple):
     remainder: jax.Array
 
 
-def empty(scale: Scale) -> Histogram:
-    return Histogram(*(jnp.zeros((2, size), jnp.float32) for size in (scale.buckets, _COLUMNS)))
+def empty(scale: Scale) -> AUCState:
+    return AUCState(*(jnp.zeros((2, size), jnp.float32) for size in (scale.buckets, _COLUMNS)))
 
 
 def of_batch(
     scale: Scale, buckets: jax.Array, places: jax.Array, labels: jax.Array, weights: jax.Array
-) -> Histogram:
+) -> AUCState:
     """Takes four vectors. Each run of examples fills a histogram of its own."""
     count = buckets.shape[0]
     rows = jnp.arange(count) // _RUN * 2 + labels
@@ -64,11 +64,11 @@ def of_batch(
         sketches += [tally(_cells(names, parts, copy), _CELLS) for copy in range(_COPIES)]
         names = _part_name(names, parts)
     spare = jnp.zeros((2, _COLUMNS - len(sketches) * _CELLS), jnp.float32).at[_CLOCK].set(1)
-    return Histogram(tally(buckets, scale.buckets), jnp.concatenate([*sketches, spare], 1))
+    return AUCState(tally(buckets, scale.buckets), jnp.concatenate([*sketches, spare], 1))
 
 
 @jax.jit
-def add(a: Histogram, b: Histogram) -> Histogram:
+def add(a: AUCState, b: AUCState) -> AUCState:
     """Rounds away from the nearest float as often as is fair, so no sum stalls or drifts."""
     a, b = lax.stop_gradient((a, b))
     clock = (a.remainder[_CLOCK] + b.remainder[_CLOCK]) % 2**23
@@ -80,10 +80,10 @@ def add(a: Histogram, b: Histogram) -> Histogram:
         return jnp.where(abs(lost) > dither * abs(other - nearest), other, nearest)
 
     leading, sketches = map(rounded_sum, a, b)
-    return Histogram(leading, sketches.at[_CLOCK].set(clock))
+    return AUCState(leading, sketches.at[_CLOCK].set(clock))
 
 
-def area(histogram: Histogram) -> jax.Array:
+def area(histogram: AUCState) -> jax.Array:
     """Orders the pairs in different buckets, then those in the buckets that hold the most pairs."""
     totals = histogram.leading.sum(1, keepdims=True)
     # As shares of each label's weight, so that no product can overflow.

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from ._metric import Metric
 from ._rows import as_reals
-from ._totals import Totals as MetricState
+from ._totals import MetricState
 
 
 class Mean(Metric):

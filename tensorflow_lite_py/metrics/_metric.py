@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from .._arrays import broadcasts_to, check_not_negative, is_inexact, promoting
 from . import _totals
-from ._totals import Totals as MetricState
+from ._totals import MetricState
 
 Compute = TypeVar("Compute", bound=Callable[..., jax.Array])
 

@@ -12,7 +12,7 @@ from ..ops._over_rows import over_rows
 from . import _sets
 from ._metric import Metric
 from ._rows import check_has_rows, id_rows
-from ._totals import Totals as MetricState
+from ._totals import MetricState
 
 # From each place's hit and rank, and each row's count of targets, to each row's value.
 RowValue = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]

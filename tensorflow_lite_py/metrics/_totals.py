@@ -11,7 +11,7 @@ _LIMB_MASK = 2**_LIMB_BITS - 1
 Pair = tuple[jax.Array, jax.Array]  # a leading part and its remainder: about 48 bits in float32
 
 
-class Totals(NamedTuple):
+class MetricState(NamedTuple):
     """The state of every metric but `AUC`: a pytree of running sums.
 
     Its fields are private. Stored states keep loading in later releases.
@@ -22,23 +22,23 @@ class Totals(NamedTuple):
     weighted: jax.Array  # float32[sums, 2]: sums of floats, each a leading part and its remainder
 
 
-def empty(sums: int) -> Totals:
-    return Totals(jnp.zeros((sums, _LIMBS), jnp.int32), jnp.zeros((sums, 2), jnp.float32))
+def empty(sums: int) -> MetricState:
+    return MetricState(jnp.zeros((sums, _LIMBS), jnp.int32), jnp.zeros((sums, 2), jnp.float32))
 
 
-def of_sums(counts: jax.Array, floats: jax.Array) -> Totals:
+def of_sums(counts: jax.Array, floats: jax.Array) -> MetricState:
     """Each total is a count plus a float."""
     limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
-    return Totals(_carried(limbs), jnp.stack(_as_pair(floats), axis=1))
+    return MetricState(_carried(limbs), jnp.stack(_as_pair(floats), axis=1))
 
 
 @jax.jit
-def add(a: Totals, b: Totals) -> Totals:
+def add(a: MetricState, b: MetricState) -> MetricState:
     weighted = _add_pairs(*((x.weighted[:, 0], x.weighted[:, 1]) for x in (a, b)))
-    return Totals(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
+    return MetricState(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
 
 
-def values(totals: Totals) -> jax.Array:
+def values(totals: MetricState) -> jax.Array:
     dtype = jnp.result_type(float)
     place_values = jnp.array([2.0 ** (_LIMB_BITS * place) for place in range(_LIMBS)], dtype)
     return (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)

@@ -58,7 +58,7 @@ def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
 
     Args:
         keys: from `id_keys`.
-        rows: the table's height.
+        rows: the table's height. Keep it if the table grows, or every key gets another row.
         seed: from 0 to 2³² − 1. Keys that share a row under one seed seldom do under another.
 
     Returns:
