@@ -40,6 +40,7 @@ from .primitives._sharding import (
     explicit_sharding,
     gather_across,
     join_slots,
+    lookup_sharding,
     on_mesh,
     part_slots,
     replicated,

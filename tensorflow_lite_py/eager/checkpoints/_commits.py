@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from . import _drafts as drafts
-from ._folders import ROLLBACKS, Step, contents, folder_of, has_manifest, names_in, steps_in
+from ._folders import ROLLBACKS, SavedStep, contents, folder_of, has_manifest, names_in, steps_in
 from ._processes import on_first_process
 
 # Directories from which this process has restored an earlier step than the last, and not yet saved.
@@ -80,11 +80,11 @@ def _finish(draft: Path, path: Path, keep: int | None) -> None:
             _withdraw(root / str(old.number))
 
 
-def _place_of(path: Path) -> Step:
+def _place_of(path: Path) -> SavedStep:
     number = int(path.name)
-    last = max(steps_in(path.parent), default=Step(0, 0, True))
+    last = max(steps_in(path.parent), default=SavedStep(0, 0, True))
     starts_anew = path.parent in _ROLLED_BACK and number < last.number
-    return Step(last.rollbacks + starts_anew, number, True)
+    return SavedStep(last.rollbacks + starts_anew, number, True)
 
 
 def _take_name(draft: Path, path: Path) -> None:

@@ -16,7 +16,7 @@ ROLLBACKS = "rollbacks-"
 SAVE = re.compile(r"[0-9]+\.save-(?P<machine>[0-9a-f]+)-(?P<pid>[0-9]{1,9})-[0-9a-f]+")
 
 
-class Step(NamedTuple):
+class SavedStep(NamedTuple):
     """Steps sort from the first to the last: those saved since a rollback follow all others."""
 
     rollbacks: int
@@ -52,7 +52,7 @@ def latest_checkpoint(directory: Directory) -> int | None:
     return next((step.number for step in reversed(steps) if step.is_whole), None)
 
 
-def steps_in(root: Path) -> list[Step]:
+def steps_in(root: Path) -> list[SavedStep]:
     """Every step that a save finished, whatever has become of it since."""
     while True:
         names = {name for name in names_in(root) if re.fullmatch("0|[1-9][0-9]*", name)}
@@ -61,13 +61,13 @@ def steps_in(root: Path) -> list[Step]:
             return steps
 
 
-def step_at(path: Path) -> Step | None:
+def step_at(path: Path) -> SavedStep | None:
     names = names_in(folder := folder_of(path))
     if folder == path and not names & {"manifest", "arrays"}:
         return None
     counts = (re.fullmatch(f"{ROLLBACKS}([0-9]+)", name) for name in names)
     rollbacks = max((int(count[1]) for count in counts if count), default=0)
-    return Step(rollbacks, int(path.name), has_manifest(folder))
+    return SavedStep(rollbacks, int(path.name), has_manifest(folder))
 
 
 def has_manifest(folder: Path) -> bool:

@@ -23,7 +23,7 @@ def is_worth_sparing(array: jax.Array) -> bool:
 def may_have_alias(array: jax.Array) -> bool:
     """A weak reference would not do: `device_put` makes an alias that outlives its source."""
     pieces = _pieces(array)
-    live = jax.live_arrays(next(iter(array.devices())).platform)
+    live = next(iter(array.devices())).client.live_arrays()
     if len(live) * _BYTES_PER_LOOK > array.nbytes:
         return True
     own, shapes = {id(array), *map(id, pieces)}, (array.shape, pieces[0].shape)
