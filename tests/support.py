@@ -12,6 +12,11 @@ MIB = 2**20
 needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's own code")
 
 
+def import_nnx():
+    """Flax's NNX may lag behind the newest JAX. tests/autodiff/test_steps.py never skips it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def is_sparse(leaf):
     return isinstance(leaf, tfl.IndexedSlices)
 

@@ -13,8 +13,6 @@ import tensorflow_lite_py as tfl
 from tensorflow_lite_py.autodiff._forms import Background
 from tensorflow_lite_py.autodiff.rules._backgrounds import ELEMENTWISE, after_elementwise
 
-pytestmark = pytest.mark.rounding
-
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
 VALUES = {"f": FLOATS, "V": FLOATS, "c": [0, 1 + 2j], "i": [0, 1, -1, 2, -7, 2**31 - 1, -(2**31)]}
 VALUES |= {"u": [0, 1, 3, 255], "b": [False, True]}

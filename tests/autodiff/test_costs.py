@@ -103,10 +103,12 @@ def test_what_reads_only_some_rows_keeps_a_lazy_step_sparse(name):
     assert temporaries(step, *arguments_for(ADAMW), donate=(0, 1)) < ROWS
 
 
+MASKS = "masked", "freeze", "selective_transform"
+INSIDE_OTHERS = [f"scale_by_{name}" for name in CATALOG]
+
+
 @needs_cpu
-@pytest.mark.parametrize(
-    "name", [x for x in CATALOG if x not in ("masked", "freeze", "selective_transform")]
-)
+@pytest.mark.parametrize("name", [x for x in CATALOG if x not in (*MASKS, *INSIDE_OTHERS)])
 def test_no_optimizer_needs_more_memory_when_wrapped(name):
     step, arguments = step_of(tx := CATALOG[name]()), arguments_for(CATALOG[name]())
     limit = temporaries(step, *arguments, donate=(0, 1)) + 4 * ROWS

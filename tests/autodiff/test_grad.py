@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import tensorflow_lite_py as tfl
-from tests.support import MIB, assert_close, is_sparse, normal, struct, temporaries
+from tests.support import MIB, assert_close, import_nnx, is_sparse, normal, struct, temporaries
 
 TABLE = normal(0, 11, 4)
 IDS = jnp.array([[1, 7, 7], [4, 10, 1]])
@@ -19,6 +18,7 @@ def flax_embed(table, ids, dtype=None):
 
 
 def nnx_embed(table, ids):
+    nnx = import_nnx()
     graph, state = nnx.split(nnx.eval_shape(lambda: nnx.Embed(*table.shape, rngs=nnx.Rngs(0))))
     return nnx.merge(graph, jax.tree.map(lambda _: table, state))(ids)
 

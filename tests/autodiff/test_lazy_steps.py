@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import tensorflow_lite_py as tfl
-from tests.support import MIB, assert_close, assert_lazy, normal, struct, temporaries
+from tests.support import MIB, assert_close, assert_lazy, import_nnx, normal, struct, temporaries
 
 HEIGHT = 24
 TABLE, MOMENT, SQUARE = normal(0, HEIGHT, 3), normal(1, HEIGHT, 3), normal(2, HEIGHT, 3) ** 2
@@ -503,6 +502,8 @@ def test_kinds_of_lookup(shape, read, rows):
 
 
 def test_the_usual_nnx_step():
+    nnx = import_nnx()
+
     def step(model, optimizer, ids):
         optimizer.update(model, nnx.grad(lambda model: jnp.sin(model(ids)).sum())(model))
 

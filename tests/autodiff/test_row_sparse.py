@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from jax import lax
 from jax.sharding import NamedSharding
@@ -16,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from tests.autodiff.test_grad import LOOKUPS, flax_embed, loss_of
 from tests.recommender_step import make_step, pairwise_loss
-from tests.support import MIB, assert_close, integers, normal, struct, temporaries
+from tests.support import MIB, assert_close, import_nnx, integers, normal, struct, temporaries
 
 IDS = jnp.array([[1, 7, 7], [4, 10, 1]])
 CLIPPED_ADAGRAD = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
@@ -179,6 +178,8 @@ def test_flax_train_state_with_26_tables():
 
 
 def test_nnx_split_and_merge():
+    nnx = import_nnx()
+
     def arguments_for(rows):
         model = nnx.Embed(rows, 4, rngs=nnx.Rngs(0))
         graph, state = nnx.split((model, nnx.Optimizer(model, CLIPPED_ADAGRAD, wrt=nnx.Param)))

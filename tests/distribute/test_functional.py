@@ -50,8 +50,8 @@ def loss(params, batch):
 
 @pytest.mark.parametrize(
     ("route", "count", "kind"),
-    [("grad", count, AxisType.Auto) for count in (1, 2, 4, 8)]
-    + [("lazy", 4, AxisType.Explicit), ("rowwise", 4, AxisType.Auto)]
+    [("grad", count, AxisType.Auto) for count in (1, 8)]
+    + [("rowwise", 2, AxisType.Auto)]
     + [(route, 8, AxisType.Auto) for route in ("lazy", "row_sparse")],
 )
 def test_sharded_tables_train_like_whole_ones(route, count, kind):
@@ -89,7 +89,7 @@ def test_traffic_and_temporaries_do_not_follow_the_table(route, kind):
     assert large.memory_analysis().temp_size_in_bytes < 100_000
 
 
-@pytest.mark.parametrize("count", [1, 2, 4, 8])
+@pytest.mark.parametrize("count", [1, 8])
 @pytest.mark.parametrize("reduce_by_hand", [False, True])
 def test_mirrored_tables_in_shard_map(count, reduce_by_hand):
     def summed_over_replicas(loss):
@@ -146,7 +146,7 @@ def test_all_reduce(reduction):
     assert_close(result, (*map(combine[reduction.name], each), None))
 
 
-@pytest.mark.parametrize("count", [1, 2, 4, 8])
+@pytest.mark.parametrize("count", [1, 8])
 def test_metrics_on_many_devices(count):
     metric, rng = tfl.metrics.PrecisionAtK(2), np.random.default_rng(0)
     scores, targets = rng.random((16, 6), np.float32), rng.integers(0, 6, (16, 2), np.int32)

@@ -12,7 +12,6 @@ import sys, jax
 address, rank, devices = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", devices)
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(
     address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"

@@ -277,7 +277,10 @@ def test_a_callback_reads_and_writes_the_variables_between_batches():
     assert (seen, bias.item()) == ([0, 0.5, 0.75], 1.75)
 
 
-def test_ctrl_c_in_fit_leaves_a_whole_step():
+def test_ctrl_c_in_fit_leaves_a_whole_step(request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+
     def loss(targets, outputs):
         if interrupts:
             signal.raise_signal(interrupts.pop())

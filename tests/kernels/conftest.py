@@ -3,6 +3,7 @@ import functools
 import jax
 import pytest
 
+from tensorflow_lite_py.kernels.backends import BACKENDS
 from tensorflow_lite_py.kernels.backends.cpu import _library, backend
 from tensorflow_lite_py.kernels.backends.cpu._build import INSTRUCTIONS
 
@@ -23,6 +24,12 @@ def native():
 @pytest.fixture
 def without_library(monkeypatch):
     use(monkeypatch, _library.Library(None, "plain JAX, because a test says so"))
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """The CPU runs what a GPU or a TPU would."""
+    monkeypatch.delitem(BACKENDS, "cpu")
 
 
 @pytest.fixture(params=[*INSTRUCTIONS, "without_library", "as_accelerator"])

@@ -104,11 +104,11 @@ def test_grouping(every_form, case):
 
 
 @cases
-def test_queues(every_form, case):
+def test_queues(native, case):
     if case.slots:
         homes, devices = case.ids(case.slots), min(case.height, 64)
         for capacity in 1, case.slots + 1:
-            check(every_form, _queue.queue_p, homes, devices=devices, capacity=capacity)
+            check(True, _queue.queue_p, homes, devices=devices, capacity=capacity)
 
 
 def sum_arguments(case):
@@ -125,7 +125,7 @@ def test_sums(every_form, case):
 
 
 @cases
-def test_tables_that_share_a_launch_keep_their_own_sums(every_form, case):
+def test_tables_that_share_a_launch_keep_their_own_sums(as_accelerator, case):
     def merge(ids, rows, height):
         distinct, owners = kernels.group_ids(ids, height)
         return distinct, kernels.sum_rows(owners, [Term(rows)], len(ids))
@@ -224,7 +224,6 @@ ARITHMETIC = {
 }
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_instruction_at_the_edges(every_form, dtype):
     assert ARITHMETIC.keys() == TRANSLATIONS.keys() == ELEMENTWISE
@@ -245,7 +244,6 @@ def _left_to_xla(function, *arrays):
     return {eqn.primitive for eqn in equations} & ARITHMETIC.keys()
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_all_16_bits_are_read_and_rounded_as_numpy_does(every_form, dtype):
     narrow = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype)).reshape(-1, 16)

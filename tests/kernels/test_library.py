@@ -104,7 +104,6 @@ assert "tensorflow_lite_py" not in sys.modules
     assert_close(np.load(tmp_path / "result.npy"), step(*arguments))
 
 
-@pytest.mark.rounding
 def test_any_number_of_threads_gives_the_same_bits(native):
     script = """
 import hashlib, os, jax, numpy as np, optax, tensorflow_lite_py as tfl

@@ -105,7 +105,6 @@ def test_16_bit_probabilities_are_tied_only_if_equal():
     assert_close(METRIC(probabilities, labels), expected, 0, 2e-5)
 
 
-@pytest.mark.rounding
 def test_a_bucket_neither_stalls_nor_drifts():
     """Against one negative at 0.5, the value is the share of the positives that lie above it."""
     state = METRIC.update(METRIC.init(), [0.5, 0.9, 0.1], [0, 1, 1], [1, 2.0**33, 2.0**33])

@@ -78,7 +78,6 @@ def test_narrow_scores_are_copied_only_once():
     assert temporaries(RecallAtK(10), struct(256, 10_001), struct(256, dtype=jnp.int32)) < 12 * MIB
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -133,7 +132,6 @@ def test_counts_stay_exact_past_2_to_the_32_and_under_psum():
     assert_close(PRECISION.compute(summed), 1 / 3)
 
 
-@pytest.mark.rounding
 def test_weighted_sums_do_not_stall():
     state = PRECISION.update(PRECISION.init(), [[1]], [[2]], 2.0**25)
     hit = jnp.ones((1, 1), int)

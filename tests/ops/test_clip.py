@@ -37,7 +37,6 @@ def random_slices(seed):
     return tfl.IndexedSlices(values, ids, (6, 3)), numpy_dense(values, ids, (6, 3))
 
 
-@pytest.mark.rounding
 @NORM_CLIPS
 @given(SEEDS, st.integers(-34, 37), st.integers(-34, 37))
 def test_norm_clips_match_float64_over_the_whole_range(clip, seed, size, limit):
@@ -68,7 +67,6 @@ def test_one_limit_per_row(shape):
         assert_close(clipped, numpy_by_norm(dense, limits[:, None], 1))
 
 
-@pytest.mark.rounding
 @NORM_CLIPS
 @pytest.mark.parametrize(
     ("x", "dtype", "limit", "expected"),
@@ -94,7 +92,6 @@ def test_norm_clip_edges(clip, x, dtype, limit, expected):
     assert_close(clipped, np.array(expected), 4 * float(jnp.finfo(dtype).eps), 0)
 
 
-@pytest.mark.rounding
 @NORM_CLIPS
 def test_float64_range(clip, x64):
     assert_close(
@@ -105,14 +102,12 @@ def test_float64_range(clip, x64):
     )
 
 
-@pytest.mark.rounding
 @NORM_CLIPS
 def test_input_under_the_limit_keeps_its_bits(clip):
     x = np.append(normal(0, 1000), np.float32([1e-42, -0.0]))
     assert np.asarray(clip(x, 41.0)).tobytes() == x.tobytes()
 
 
-@pytest.mark.rounding
 @NORM_CLIPS
 @pytest.mark.parametrize(
     ("x", "limit", "expected"),
@@ -182,7 +177,6 @@ def test_value_clip_and_its_gradient_match_numpy(seed, shape):
     assert_close(jax.vjp(tfl.clip_by_value, np.float32(x), low, high)[1](np.float32(g)), expected)
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize(
     ("inputs", "value", "gradients"),
     [
@@ -264,7 +258,6 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
 def test_the_norm_of_many_leaves_of_one_shape_covers_the_range(size):
     leaves = [size * np.asarray(normal(i, 7 if i % 10 else 3 + i, 5)) for i in range(40)]

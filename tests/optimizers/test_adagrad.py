@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +12,7 @@ from jax.experimental import checkify
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.optimizers import sparse, sparse_adagrad
 from tests.recommender_step import make_step, random_tables, train, triples
-from tests.support import MIB, assert_close, is_sparse, numpy_dense, struct, temporaries
+from tests.support import MIB, assert_close, import_nnx, is_sparse, numpy_dense, struct, temporaries
 
 SCHEDULE = optax.linear_schedule(0.2, 0.01, 100)
 OURS = optax.chain(tfl.optimizers.clip_by_global_norm(3.0), sparse_adagrad(0.1))
@@ -129,6 +128,8 @@ def test_flax_train_state():
 
 @pytest.mark.parametrize("tx", [OURS, MIXED, tfl.optimizers.lazy(STOCK)])
 def test_nnx_optimizer(tx):
+    nnx = import_nnx()
+
     def trained(grad, tx):
         model = nnx.Sequential(
             nnx.Embed(20, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(1))

@@ -26,7 +26,6 @@ def test_matches_a_numpy_loop(seed, count, update_slots, epsilon):
     assert_close(result, numpy_adagrad(*arguments, update_slots, epsilon), atol=1e-5)
 
 
-@pytest.mark.rounding
 @pytest.mark.parametrize(
     ("grad", "dtype", "options", "step", "accum"),
     [

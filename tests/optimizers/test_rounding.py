@@ -10,8 +10,6 @@ from tensorflow_lite_py.optimizers import lazy, sparse_adagrad, stochastic_round
 from tests.recommender_step import make_step
 from tests.support import MIB, assert_close, normal, struct, temporaries
 
-pytestmark = pytest.mark.rounding
-
 NARROW = [jnp.bfloat16, jnp.float16]
 
 

@@ -12,8 +12,6 @@ import tensorflow_lite_py as tfl
 from tests.recommender_step import random_tables, train, triples
 from tests.support import assert_close
 
-pytestmark = pytest.mark.rounding
-
 RNGS = st.integers(0, 2**31).map(np.random.default_rng)
 LIMITS = st.sampled_from([0.05, 0.5, 2.0, 30.0])
 

@@ -10,8 +10,6 @@ import tensorflow as tf
 
 import tensorflow_lite_py as tfl
 
-pytestmark = pytest.mark.rounding
-
 X = np.array([[0.5, -1.0], [1.5, 0.25], [-2.0, 1.0]], np.float32)
 THEIRS = SimpleNamespace(
     lib=tf, array=tf.constant, tanh=tf.tanh, stop=tf.stop_gradient, lookup=tf.nn.embedding_lookup

@@ -17,8 +17,6 @@ import pytest
 
 import tensorflow_lite_py as tfl
 
-pytestmark = pytest.mark.rounding
-
 PAGE = (Path(__file__).parents[2] / "docs" / "migration.md").read_text()
 DATA, *OUR_BLOCKS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 *THEIR_BLOCKS, EXPORT = re.findall(r'^```python title="TensorFlow"\n(.*?)^```', PAGE, re.S | re.M)

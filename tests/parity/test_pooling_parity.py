@@ -12,8 +12,6 @@ import tensorflow_lite_py as tfl
 from tensorflow_lite_py.ops._pooling import _cell_counts
 from tensorflow_lite_py.ops._pooling_boundaries import seeded_boundaries
 
-pytestmark = pytest.mark.rounding
-
 POOLS = {
     "avg": (tfl.fractional_avg_pool, tf.raw_ops.FractionalAvgPool),
     "max": (tfl.fractional_max_pool, tf.raw_ops.FractionalMaxPool),

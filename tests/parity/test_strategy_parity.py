@@ -17,8 +17,6 @@ from jax.sharding import Mesh
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.distribute import MirroredStrategy, Reduction
 
-pytestmark = pytest.mark.rounding
-
 TENSORFLOW = """
 import json, tensorflow as tf
 

@@ -4,13 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import random
 from jax.nn import initializers
 from jax.sharding import AxisType
 
 import tensorflow_lite_py as tfl
-from tests.support import MIB, assert_close, normal, struct, temporaries
+from tests.support import MIB, assert_close, import_nnx, normal, struct, temporaries
 
 HEIGHT, KEY = 1000, random.key(0)
 ROWS = np.array([900, -1, 1, 0, 999, 900])
@@ -41,7 +40,7 @@ COMPUTED = {
         random.split(KEY, n)
     ),
     "tiled": lambda n: jnp.tile(jnp.arange(4.0), (n, 1)),
-    "nnx": lambda n: nnx.Embed(n, 4, rngs=nnx.Rngs(0)),
+    "nnx": lambda n: import_nnx().Embed(n, 4, rngs=import_nnx().Rngs(0)),
 }
 KEPT = {
     "pretrained": lambda n: PRETRAINED[:n],

@@ -214,7 +214,6 @@ def test_a_run_killed_while_saving_resumes_bit_for_bit(tmp_path):
     settings = {  # bits match only under the same compiler settings
         "PYTHONPATH": str(HERE.parents[2]),
         "JAX_DEFAULT_MATMUL_PRECISION": "highest",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.read("jax_disable_most_optimizations")),
     }
     killed = subprocess.run(
         [sys.executable, "-c", TRAINING + "train('broken', die_saving=4)"],
