@@ -128,9 +128,9 @@ def _dense_update(gradients: PyTree, sums: PyTree, _: None, **settings: Any) -> 
     return tuple(structure.unflatten(x[i] for x in results) for i in range(2))
 
 
-_update = sparse(
-    optax.GradientTransformationExtraArgs(optax.init_empty_state, _dense_update)
-).update
+_DENSE = optax.GradientTransformationExtraArgs(optax.init_empty_state, _dense_update)
+_update = sparse(_DENSE).update
+# For eager calls only: a gradient that enters a `jit` forgets how its rows are laid out.
 _compiled_update = jax.jit(_update, static_argnames="update_slots")
 
 

@@ -17,6 +17,7 @@ FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, np.inf, -np.inf, np
 VALUES = {"f": FLOATS, "V": FLOATS, "c": [0, 1 + 2j], "i": [0, 1, -1, 2, -7, 2**31 - 1, -(2**31)]}
 VALUES |= {"u": [0, 1, 3, 255], "b": [False, True]}
 DTYPES = list(map(np.dtype, [jnp.float32, jnp.bfloat16, jnp.float16, "c8", "i4", "u1", bool]))
+PARTS = lax.real_p, lax.imag_p  # only those of a zero are known
 
 # Other primitives are run by the function of their name in `lax`.
 CALLS = {
@@ -76,7 +77,7 @@ def test_what_is_worked_out_on_scalars_is_what_jax_computes(primitive):
                 if not any(agrees(fill, actual) for fill in fills):
                     wrong.append((str(eqn), operands, fills, actual))
     assert wrong == []
-    assert bool(folded) == (ELEMENTWISE[primitive] is not None)
+    assert bool(folded) == (ELEMENTWISE[primitive] is not None or primitive in PARTS)
 
 
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=str)

@@ -106,6 +106,17 @@ def test_accumulators_of_narrow_tables_keep_growing(dtype, start):
     assert_close(updates, -np.array([1, 300]) / np.sqrt(state.sum_of_squares), 1e-2)
 
 
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_complex_rows_stay_sparse(rowwise):
+    tx, gradient = (
+        sparse_adagrad(1.0, 0.0, 0.0, rowwise=rowwise),
+        tfl.IndexedSlices([3, 4j], [1, 1], (9,)),
+    )
+    updates, state = tx.update(gradient, tx.init(jnp.zeros(9, jnp.complex64)))
+    assert updates.indices.tolist() == [1, 9]
+    assert_close((updates.values[0], state.sum_of_squares[:2]), (-0.6 - 0.8j, np.array([0, 25])))
+
+
 def test_zero_and_complex_gradients():
     tx = sparse_adagrad(1.0, 0.0, 0.0)
     gradient = tfl.IndexedSlices(jnp.array([0, 3 + 4j]), [0, 1], (2,))

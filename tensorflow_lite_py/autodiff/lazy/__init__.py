@@ -1,3 +1,3 @@
-"""Writes the masks of `kernels/_touched.py` into a step's jaxpr, before the pass sees it."""
+"""Writes the masks of `keep` and `touched` into a step's jaxpr, before the pass sees it."""
 
 from ._masking import with_masks

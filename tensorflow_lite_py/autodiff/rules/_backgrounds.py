@@ -55,19 +55,22 @@ ELEMENTWISE: dict[Primitive, Callable[..., Any] | None] = {
 }
 # Given -0.0, these may make a zero of either sign: it depends on the platform and the optimiser.
 _LOSE_SIGN_OF_ZERO = lax.clamp_p, lax.max_p, lax.min_p, lax.pow_p
+# Complex fills are not worked out, because XLA rounds them its own way. Only a zero is followed.
+_KEEP_COMPLEX_ZERO = lax.neg_p, lax.conj_p, lax.real_p, lax.imag_p, lax.convert_element_type_p
 
 
 def after_elementwise(eqn: JaxprEqn, operands: Sequence[Background]) -> Background:
     op, dtype = eqn.primitive, out_aval(eqn).dtype
     uniform = all(operand.uniform for operand in operands)
     makes_zero: Sequence[Background] = []
-    if op in (lax.mul_p, lax.div_p):
+    is_complex = any(np.iscomplexobj(fill) for x in operands for fill in x.fills or ())
+    if op in (lax.mul_p, lax.div_p) or (is_complex and op in _KEEP_COMPLEX_ZERO):
         makes_zero = [x for x in operands[: 2 if op is lax.mul_p else 1] if x.is_zero]
     elif op is lax.sub_p and operands[0].base is not None and operands[0].base is operands[1].base:
         makes_zero = operands
     # A product is nonzero only where its sparse factors are. Lazy relies on that to find rows.
     gains_rows = bool(makes_zero) and _support(makes_zero) != _support(operands)
-    if all(operand.fills for operand in operands) and not gains_rows:
+    if all(operand.fills for operand in operands) and not (gains_rows or is_complex):
         fills = _fold(eqn, [operand.fills or () for operand in operands])
         return _known_from(operands, fills, uniform)
     if makes_zero and jnp.issubdtype(dtype, jnp.inexact):
@@ -121,7 +124,7 @@ def _support(sources: Sequence[Background]) -> dict[Slots, None]:
 def _fold(eqn: JaxprEqn, choices: list[Fills]) -> Fills | None:
     function, dtype = ELEMENTWISE.get(eqn.primitive), out_aval(eqn).dtype
     exponent = [eqn.params["y"]] if eqn.primitive is lax.integer_pow_p else []
-    if function is None or any(fills[0].dtype.kind == "c" for fills in choices):
+    if function is None:
         return None
     with np.errstate(all="ignore"):
         results = [function(*fills, *exponent) for fills in itertools.product(*choices)]

@@ -40,9 +40,8 @@ def run_programs(jobs: Jobs, operands: Sequence[Arrays], axes: MeshAxes) -> list
             return [made.pop(var) for var in program.written], list(made.values())
 
         tables, rows = ([given[var] for var in own] for own in (olds, by_slot))
-        share = -(
-            -len(ids := given[program.ids]) // lax.axis_size(axes)
-        )  # merged slots have spares
+        ids = given[program.ids]
+        share = -(-len(ids) // lax.axis_size(axes))  # merged slots have spares already
         return RemoteCall(run, ids, program.height, share, tables, rows, given.get(program.at_home))
 
     programs = [x for x in map(separable, jobs) if x]
