@@ -6,10 +6,18 @@ import numpy as np
 import pytest
 
 import tensorflow_lite_py as tfl
+from tensorflow_lite_py.kernels import backend_for
 
 MIB = 2**20
 
 needs_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="checks the CPU's own code")
+needs_library = pytest.mark.skipif(
+    not backend_for().describe().startswith("native"), reason="checks the C++ library"
+)
+needs_bfloat16_writes = pytest.mark.skipif(
+    backend_for().writes_whole_table(jnp.bfloat16), reason="this XLA cannot write bfloat16 in place"
+)
+BFLOAT16 = pytest.param("bfloat16", marks=needs_bfloat16_writes)
 
 
 def import_nnx():

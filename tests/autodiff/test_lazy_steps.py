@@ -10,7 +10,16 @@ import pytest
 from jax import lax
 
 import tensorflow_lite_py as tfl
-from tests.support import MIB, assert_close, assert_lazy, import_nnx, normal, struct, temporaries
+from tests.support import (
+    BFLOAT16,
+    MIB,
+    assert_close,
+    assert_lazy,
+    import_nnx,
+    normal,
+    struct,
+    temporaries,
+)
 
 HEIGHT = 24
 TABLE, MOMENT, SQUARE = normal(0, HEIGHT, 3), normal(1, HEIGHT, 3), normal(2, HEIGHT, 3) ** 2
@@ -569,7 +578,7 @@ def test_wrapping_a_wrapped_step_makes_it_lazy():
     assert_lazy(lazy(tfl.row_sparse(momentum))(*state, IDS), momentum(*state, IDS), state, IDS)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", ["float32", BFLOAT16, "float16"])
 def test_it_costs_its_rows(dtype):
     tx, table = optax.apply_if_finite(optax.adamw(0.1, eps=1e-4), 3), struct(10**7, 64, dtype=dtype)
     arguments = table, jax.eval_shape(tx.init, table), struct(512, dtype=jnp.int32)

@@ -15,7 +15,16 @@ from jax.sharding import PartitionSpec as P
 import tensorflow_lite_py as tfl
 from tests.autodiff.test_grad import LOOKUPS, flax_embed, loss_of
 from tests.recommender_step import make_step, pairwise_loss
-from tests.support import MIB, assert_close, import_nnx, integers, normal, struct, temporaries
+from tests.support import (
+    BFLOAT16,
+    MIB,
+    assert_close,
+    import_nnx,
+    integers,
+    normal,
+    struct,
+    temporaries,
+)
 
 IDS = jnp.array([[1, 7, 7], [4, 10, 1]])
 CLIPPED_ADAGRAD = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1))
@@ -86,7 +95,7 @@ def test_bfloat16_compute_inside_a_loop():
     check(step, one_table(CLIPPED_ADAGRAD, 4), tolerance=1e-2)
 
 
-@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("stored", ["float32", BFLOAT16])
 def test_flax_with_bfloat16_compute(stored):
     tx, read = optax.adagrad(0.1), partial(flax_embed, dtype=jnp.bfloat16)
     step = make_step(jax.value_and_grad, tx, loss_of(read))

@@ -46,11 +46,11 @@ def cards(count):
 def compile_for_h100():
     card = jax.sharding.SingleDeviceSharding(*cards(1))
 
-    def compile_(function, *arguments, donate=(0, 1)):
+    def compile_(function, *arguments, donate=(0, 1), **options):
         placed = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arguments
         )
-        return jax.jit(function, donate_argnums=donate).lower(*placed).compile()
+        return jax.jit(function, donate_argnums=donate).lower(*placed).compile(options)
 
     return compile_
 
@@ -133,6 +133,19 @@ def test_the_main_step_on_eight_cards_copies_no_shard(axis_type):
     program = main_step(8 * HEIGHT, mesh, batch=8).compile()
     assert_in_place(program, mib=1)
     assert ("all-to-all" in program.as_text()) == (axis_type == "Explicit")
+
+
+@pytest.mark.parametrize("analyses_regions", [False, True])
+def test_a_cond_copies_the_state_unless_xla_is_told_to_look_into_it(
+    compile_for_h100, analyses_regions
+):
+    params = dict.fromkeys(["users", "items"], struct(HEIGHT, WIDTH))
+    tx = optax.apply_if_finite(ADAGRAD, 1)
+    arguments = make_step(tfl.value_and_grad, tx), params, jax.eval_shape(tx.init, params), BATCH
+    program = compile_for_h100(
+        *arguments, xla_gpu_copy_insertion_use_region_analysis=analyses_regions
+    )
+    assert bool(table_copies(program)) != analyses_regions
 
 
 def test_a_copy_would_be_noticed(compile_for_h100):

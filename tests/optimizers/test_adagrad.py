@@ -12,7 +12,17 @@ from jax.experimental import checkify
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.optimizers import sparse, sparse_adagrad
 from tests.recommender_step import make_step, random_tables, train, triples
-from tests.support import MIB, assert_close, import_nnx, is_sparse, numpy_dense, struct, temporaries
+from tests.support import (
+    BFLOAT16,
+    MIB,
+    assert_close,
+    import_nnx,
+    is_sparse,
+    needs_cpu,
+    numpy_dense,
+    struct,
+    temporaries,
+)
 
 SCHEDULE = optax.linear_schedule(0.2, 0.01, 100)
 OURS = optax.chain(tfl.optimizers.clip_by_global_norm(3.0), sparse_adagrad(0.1))
@@ -43,7 +53,7 @@ def test_200_steps_with_many_duplicates_match_dense_optax(ours, dense):
     assert_close(train(tfl.value_and_grad, ours, random_tables(50), batches), expected, 0, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", BFLOAT16])
 @pytest.mark.parametrize(
     "tx",
     [
@@ -51,8 +61,8 @@ def test_200_steps_with_many_duplicates_match_dense_optax(ours, dense):
         MIXED,
         sparse(STOCK),
         sparse_adagrad(0.1, rowwise=True),
-        optax.apply_if_finite(OURS, 1),
-        sparse(optax.apply_if_finite(STOCK, 1)),
+        pytest.param(optax.apply_if_finite(OURS, 1), marks=needs_cpu),  # see tests/h100
+        pytest.param(sparse(optax.apply_if_finite(STOCK, 1)), marks=needs_cpu),
         tfl.optimizers.lazy(optax.adam(0.1)),
     ],
 )

@@ -8,7 +8,7 @@ from jax import lax
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.optimizers import lazy, sparse_adagrad, stochastic_rounding
 from tests.recommender_step import make_step
-from tests.support import MIB, assert_close, normal, struct, temporaries
+from tests.support import MIB, assert_close, needs_bfloat16_writes, normal, struct, temporaries
 
 NARROW = [jnp.bfloat16, jnp.float16]
 
@@ -89,6 +89,7 @@ def test_every_route_gives_the_same_bits(dtype):
     assert_close(variables["table"].value, expected["table"], 0, 0)
 
 
+@needs_bfloat16_writes
 @pytest.mark.parametrize(
     ("tx", "wrapped"),
     [

@@ -10,10 +10,11 @@ from jax.experimental import checkify
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.optimizers import sparse_adagrad
 from tests.support import (
+    BFLOAT16,
     MIB,
     assert_close,
     integers,
-    needs_cpu,
+    needs_library,
     normal,
     numpy_dense,
     struct,
@@ -153,7 +154,7 @@ BAG_LOSSES = {
 }
 
 
-@needs_cpu
+@needs_library
 @pytest.mark.parametrize("wrap", [lambda step: step, tfl.row_sparse])
 @pytest.mark.parametrize("loss", BAG_LOSSES)
 def test_a_step_holds_its_20_mib_of_rows_once(loss, wrap):
@@ -171,7 +172,7 @@ def test_bags_convert_only_the_rows_that_they_read(dtype, prepare):
     assert temporaries(lambda t, ids: tfl.embedding_bag(prepare(t), ids), table, ids) < 8 * MIB
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [BFLOAT16, "float16"])
 def test_narrow_accumulators_stay_in_place(dtype):
     def step(state, values, ids):
         return sparse_adagrad(0.1).update(tfl.IndexedSlices(values, ids, (10**6, 32)), state)
