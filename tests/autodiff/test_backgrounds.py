@@ -17,7 +17,7 @@ FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, np.inf, -np.inf, np
 VALUES = {"f": FLOATS, "V": FLOATS, "c": [0, 1 + 2j], "i": [0, 1, -1, 2, -7, 2**31 - 1, -(2**31)]}
 VALUES |= {"u": [0, 1, 3, 255], "b": [False, True]}
 DTYPES = list(map(np.dtype, [jnp.float32, jnp.bfloat16, jnp.float16, "c8", "i4", "u1", bool]))
-PARTS = lax.real_p, lax.imag_p  # only those of a zero are known
+ONLY_OF_ZEROS = lax.real_p, lax.imag_p, lax.complex_p
 
 # Other primitives are run by the function of their name in `lax`.
 CALLS = {
@@ -38,6 +38,8 @@ def equations_of(primitive):
     calls = CALLS.get(primitive.name) or [getattr(lax, primitive.name)]
     # Only some of XLA's emitters clamp complex numbers and booleans.
     dtypes = [x for x in DTYPES if x.kind not in "cb" or primitive is not lax.clamp_p]
+    if primitive in (lax.complex_p, lax.conj_p):  # JAX may trace complex numbers that XLA lacks
+        dtypes = [x for x in dtypes if x.itemsize != 2]
     for call, dtype, arity in itertools.product(calls, dtypes, (1, 2, 3)):
         try:
             equations = jax.make_jaxpr(call)(*[np.zeros(1, dtype)] * arity).eqns
@@ -77,7 +79,7 @@ def test_what_is_worked_out_on_scalars_is_what_jax_computes(primitive):
                 if not any(agrees(fill, actual) for fill in fills):
                     wrong.append((str(eqn), operands, fills, actual))
     assert wrong == []
-    assert bool(folded) == (ELEMENTWISE[primitive] is not None or primitive in PARTS)
+    assert bool(folded) == (ELEMENTWISE[primitive] is not None or primitive in ONLY_OF_ZEROS)
 
 
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=str)

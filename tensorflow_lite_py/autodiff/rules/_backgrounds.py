@@ -56,16 +56,23 @@ ELEMENTWISE: dict[Primitive, Callable[..., Any] | None] = {
 # Given -0.0, these may make a zero of either sign: it depends on the platform and the optimiser.
 _LOSE_SIGN_OF_ZERO = lax.clamp_p, lax.max_p, lax.min_p, lax.pow_p
 # Complex fills are not worked out, because XLA rounds them its own way. Only a zero is followed.
-_KEEP_COMPLEX_ZERO = lax.neg_p, lax.conj_p, lax.real_p, lax.imag_p, lax.convert_element_type_p
+_KEEP_COMPLEX_ZERO = (
+    *(lax.neg_p, lax.conj_p, lax.convert_element_type_p),
+    *(lax.real_p, lax.imag_p, lax.complex_p),
+)
 
 
 def after_elementwise(eqn: JaxprEqn, operands: Sequence[Background]) -> Background:
     op, dtype = eqn.primitive, out_aval(eqn).dtype
     uniform = all(operand.uniform for operand in operands)
     makes_zero: Sequence[Background] = []
-    is_complex = any(np.iscomplexobj(fill) for x in operands for fill in x.fills or ())
-    if op in (lax.mul_p, lax.div_p) or (is_complex and op in _KEEP_COMPLEX_ZERO):
+    is_complex = op is lax.complex_p or any(
+        np.iscomplexobj(fill) for x in operands for fill in x.fills or ()
+    )
+    if op in (lax.mul_p, lax.div_p):
         makes_zero = [x for x in operands[: 2 if op is lax.mul_p else 1] if x.is_zero]
+    elif is_complex and op in _KEEP_COMPLEX_ZERO:
+        makes_zero = operands if all(x.is_zero for x in operands) else []
     elif op is lax.sub_p and operands[0].base is not None and operands[0].base is operands[1].base:
         makes_zero = operands
     # A product is nonzero only where its sparse factors are. Lazy relies on that to find rows.
