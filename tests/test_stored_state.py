@@ -174,6 +174,13 @@ def test_a_pickled_reference_to_a_public_name(module, name):
     assert pickle.loads(f"ctensorflow_lite_py.{module}\n{name}\n.".encode()) is getattr(tfl, name)
 
 
+def test_pickles_that_name_the_public_packages():
+    """The metric was stored after it saw 1 and 2."""
+    mirrored, slices, metric, state, clip = unpickled("objects_v3.pickle")
+    assert (mirrored.tolist(), slices.to_dense().tolist()) == ([1, 2], [0, 7, 0])
+    assert (metric.compute(state), clip) == (1.5, tfl.clip_by_norm)
+
+
 def test_an_old_pickle_outlives_a_move(monkeypatch):
     monkeypatch.delattr("tensorflow_lite_py.eager.variables._variable.Variable")
     stored = b"ctensorflow_lite_py.eager.variables._variable\nVariable\n."
