@@ -76,7 +76,9 @@ def add(a: AUCState, b: AUCState) -> AUCState:
 
     def rounded_sum(x: jax.Array, y: jax.Array) -> jax.Array:
         nearest, lost = two_sum(x, y)
-        other = jnp.nextafter(nearest, jnp.copysign(np.float32(np.inf), lost))
+        # `nextafter` towards what was lost, by its bits, which is quicker.
+        outwards = jnp.where((lost > 0) == (nearest > 0), np.int32(1), np.int32(-1))
+        other = (nearest.view(jnp.int32) + outwards).view(jnp.float32)
         return jnp.where(abs(lost) > dither * abs(other - nearest), other, nearest)
 
     leading, sketches = map(rounded_sum, a, b)
