@@ -1,6 +1,5 @@
 """Gives a launch's jobs to the C++ library. XLA runs those that it cannot take."""
 
-import enum
 from collections import defaultdict
 from typing import Any
 
@@ -17,16 +16,15 @@ from ...fusion._program import RowProgram
 from ...fusion._slotwise import FLOATS, has_elements, slot_operands
 from ...primitives._kernel import Kernel
 from ...primitives._lookups import READS, sum_bags_p
-from ...primitives._merge import TermLayout, group_ids_p, slot_values
+from ...primitives._merge import TermLayout, slot_values
 from ...primitives._pixels import take_pixels
-from ...primitives._queue import queue_p
 from ...primitives._squares import Axes, add_up
 from ..xla import Xla, scatter
 from ._compiler import Compiled
+from ._jobs import DIRECT, Kind
 from ._library import load_library
 from ._plan import Buffer, Plan
 
-_Kind = enum.IntEnum("_Kind", "LOOKUP BAGS GROUPING PROGRAM QUEUES", start=0)  # as in library.cc
 _OLD_XLA = jax.__version_info__ < (0, 12)
 _ARRAYS_PER_KERNEL = 16
 
@@ -55,10 +53,12 @@ class Cpu(Xla):
         return [made[x.position] if isinstance(x, Buffer) else x for x in results]
 
     def _takes(self, job: ClosedJaxpr, operands: Arrays) -> bool:
-        if (eqn := job.eqns[-1]).primitive not in (*READS, group_ids_p, queue_p):
+        avals = avals_of((eqn := job.eqns[-1]).invars)
+        if eqn.primitive in DIRECT:
+            return has_elements(*avals) and DIRECT[eqn.primitive].takes(*avals)
+        if eqn.primitive not in READS:
             return all(map(slot_operands, job.eqns))
-        avals = avals_of(eqn.invars)
-        ids = avals.pop(1 if eqn.primitive in READS else 0)
+        ids = avals.pop(1)
         fits = has_elements(ids, *avals) and all(x.dtype in FLOATS for x in avals if x.ndim)
         return fits and ids.dtype == jnp.int32 and self.context.can_read(job, operands)
 
@@ -107,7 +107,7 @@ def _write_job(plan: Plan, job: ClosedJaxpr, operands: Arrays) -> list[Buffer]:
     inputs: dict[Any, jax.Array] = dict(zip(job.jaxpr.invars, operands, strict=True))
     if (eqn := job.eqns[-1]).primitive not in READS and (program := RowProgram.of(job)):
         compiled = Compiled(plan, program, inputs)
-        plan.write(_Kind.PROGRAM, compiled.encoded())
+        plan.write(Kind.PROGRAM, compiled.encoded())
         made = compiled.results
     else:
         given = [jnp.asarray(x.val) if isinstance(x, Literal) else inputs[x] for x in eqn.invars]
@@ -117,15 +117,14 @@ def _write_job(plan: Plan, job: ClosedJaxpr, operands: Arrays) -> list[Buffer]:
 
 def _write_kernel(plan: Plan, eqn: JaxprEqn, *arrays: jax.Array) -> list[Buffer]:
     results, first = list(map(plan.result, avals_of(eqn.outvars))), plan.operand(arrays[0])
-    if eqn.primitive is group_ids_p:
-        plan.write(_Kind.GROUPING, first, *results, eqn.params["height"])
-    elif eqn.primitive is queue_p:
-        plan.write(_Kind.QUEUES, first, *results, eqn.params["capacity"])
+    if direct := DIRECT.get(eqn.primitive):
+        others, params = map(plan.operand, arrays[1:]), map(eqn.params.get, direct.params)
+        plan.write(direct.kind, first, *others, *results, *params)
     elif eqn.primitive is sum_bags_p:
         bags = plan.operand(arrays[1].reshape(-1, arrays[1].shape[-1]))
         weights = plan.operand(arrays[2]) if arrays[2:] else None
-        plan.write(_Kind.BAGS, first, bags, weights, *results)
+        plan.write(Kind.BAGS, first, bags, weights, *results)
     else:
         clamps = eqn.params.get("mode") != "fill"
-        plan.write(_Kind.LOOKUP, first, plan.operand(arrays[1]), *results, clamps)
+        plan.write(Kind.LOOKUP, first, plan.operand(arrays[1]), *results, clamps)
     return results

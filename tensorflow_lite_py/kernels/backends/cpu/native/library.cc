@@ -5,13 +5,10 @@
 #include <variant>
 #include <vector>
 
-#include "duplicates.h"
 #include "floats.h"
-#include "lookups.h"
+#include "jobs.h"
 #include "pages.h"
 #include "plan.h"
-#include "program.h"
-#include "queues.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -20,19 +17,8 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-using Job = std::variant<Lookup, Bags, Grouping, Program, Queues>;  // as in backend.py
-
 constexpr int64_t kFloatsPerTask = 1 << 15;
 constexpr int64_t kFloatsPerHelper = 1 << 15;  // less is done before a sleeping thread wakes
-
-Job ReadJob(Plan& plan) {
-  int64_t kind = plan.Number();
-  if (kind == 0) return Lookup(plan);
-  if (kind == 1) return Bags(plan);
-  if (kind == 2) return Grouping(plan);
-  if (kind == 3) return Program(plan);
-  return Queues(plan);
-}
 
 Rows AsRows(const ffi::AnyBuffer& buffer) {
   ffi::DataType dtype = buffer.element_type();
@@ -102,7 +88,7 @@ ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
   }
   Plan plan(numbers.begin(), numbers.end(), std::move(buffers));
   std::vector<Job> jobs;
-  while (!plan.done()) jobs.push_back(ReadJob(plan));
+  while (!plan.done()) jobs.push_back(ReadJob(plan.Number(), plan));
   RunJobs(pool, jobs);
   return ffi::Error::Success();
 } catch (const std::bad_alloc&) {
