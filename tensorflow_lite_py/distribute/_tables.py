@@ -57,7 +57,7 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
         raise ValueError(
             f"table has {shape[0]} rows, which do not divide over {mesh.size} devices. Make it "
             f"with tfl.distribute.padded_rows({shape[0]}, mesh) = {padded_rows(shape[0], mesh)} "
-            "rows, and keep the spare ones out of rankings."
+            "rows, and keep the spare ones out of rankings, as with top_k's allowed."
         )
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     if callable(table):

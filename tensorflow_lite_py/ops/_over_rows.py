@@ -12,17 +12,17 @@ from ..kernels import sharding_of
 
 
 def over_rows(
-    function: Callable[..., PyTree], batch: Sequence[jax.Array | None], *whole: jax.Array
+    function: Callable[..., PyTree], batch: Sequence[jax.Array | None], *whole: PyTree
 ) -> PyTree:
     """`function(*batch, *whole)`, with the leading axes of `batch` joined for the call."""
     arrays = jax.tree.leaves(batch)
     rows = arrays[0].shape[:-1]
 
-    def run(batch: Sequence[jax.Array | None], *whole: jax.Array) -> PyTree:
+    def run(batch: Sequence[jax.Array | None], *whole: PyTree) -> PyTree:
         flat = jax.tree.map(lambda x: x.reshape(math.prod(rows), x.shape[-1]), batch)
         return jax.tree.map(lambda x: x.reshape(rows + x.shape[1:]), function(*flat, *whole))
 
-    split = next(filter(None, map(sharding_of, (*arrays, *whole))), None)
+    split = next(filter(None, map(sharding_of, jax.tree.leaves((batch, whole)))), None)
     if split is None:
         return run(batch, *whole)
     # On explicit axes JAX refuses searches and scatters, which XLA splits by rows well enough.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,31 +21,65 @@ _TABLE_VALUES = 2**22  # in a chunk, which is copied
 _MIN_CHUNK, _ROWS_FOR_EACH_RESULT = 2**15, 1024  # so that few scores need ranking
 
 
-def search(queries: jax.Array, table: jax.Array, k: int, exclude: jax.Array | None) -> Best:
+class Asked(NamedTuple):
+    """What differs from query to query, each with a row for each."""
+
+    queries: jax.Array
+    exclude: jax.Array | None
+    mask: jax.Array  # the number of its row of `allowed`, which is so never broadcast
+
+
+def search(
+    queries: jax.Array,
+    table: jax.Array,
+    k: int,
+    exclude: jax.Array | None,
+    allowed: jax.Array | None,
+) -> Best:
     """Scores are in the dtype that sums run in."""
     # A type does not tell how automatic axes are used. Taking them to split rows, as `shard_table`
     # does, moves nothing if they do, and only shares out the work if the table is on every device.
-    mesh = mesh_of(table, queries)
+    mesh, count = mesh_of(table, queries), math.prod(queries.shape[:-1])
     table_axes = _dividing(len(table), mesh, {*_named_axes(table), *mesh.auto_axes})
     others = {*_named_axes(queries), *mesh.auto_axes} - set(table_axes)
-    query_axes = _dividing(math.prod(queries.shape[:-1]), mesh, others)
+    query_axes = _dividing(count, mesh, others)
     locally = partial(_in_shards, k=k, axes=table_axes) if table_axes else partial(_in_blocks, k=k)
+    mask_axes = () if allowed is None else allowed.shape[:-1]
+    mask_count = math.prod(mask_axes)
 
-    def on_device(*operands: jax.Array | None) -> Best:
+    def on_device(asked: Asked, table: jax.Array, masks: jax.Array | None) -> Best:
+        if masks is not None:  # which may be just those of this device's queries
+            asked = asked._replace(mask=asked.mask % masks.shape[0])
         axes = frozenset(table_axes + query_axes)  # under vmap, JAX fails to mark them in a loop
-        return locally(*jax.tree.map(partial(vary_over, axes=axes), operands))
+        return locally(*jax.tree.map(partial(vary_over, axes=axes), (asked, table, masks)))
 
-    def on_mesh(queries: jax.Array, exclude: jax.Array | None, table: jax.Array) -> Best:
-        by_query, own = P(query_axes or None), mesh_of(table, queries)
-        return jax.shard_map(
-            on_device,
-            mesh=own,  # whose explicit axes `over_rows` has made automatic
-            in_specs=(by_query, by_query, P(table_axes or None)),
-            out_specs=by_query,
-            axis_names=frozenset(own.axis_names) - set(own.manual_axes),
-        )(queries, exclude, table)
+    def on_mesh(
+        queries: jax.Array,
+        exclude: jax.Array | None,
+        mask: jax.Array,
+        table: jax.Array,
+        masks: jax.Array | None,
+    ) -> Best:
+        by_query, by_row, own = query_axes or None, table_axes or None, mesh_of(table, queries)
+        run = on_device
+        if by_query or by_row:
+            run = jax.shard_map(
+                on_device,
+                mesh=own,  # whose explicit axes `over_rows` has made automatic
+                in_specs=(
+                    P(by_query),
+                    P(by_row),
+                    P(by_query if mask_count == count else None, by_row),
+                ),
+                out_specs=P(by_query),
+                axis_names=frozenset(own.axis_names) - set(own.manual_axes),
+            )
+        masks = None if masks is None else masks.reshape(mask_count, len(table))
+        return run(Asked(queries, exclude, mask), table, masks)
 
-    return over_rows(on_mesh if table_axes or query_axes else on_device, (queries, exclude), table)
+    mask = jnp.arange(mask_count, dtype=jnp.int32).reshape(*mask_axes, 1)
+    mask = jnp.broadcast_to(mask, (*queries.shape[:-1], 1))
+    return over_rows(on_mesh, (queries, exclude, mask), table, allowed)
 
 
 def _named_axes(x: jax.Array) -> list[str]:
@@ -64,12 +99,13 @@ def _dividing(size: int, mesh: AbstractMesh, axes: Container[str]) -> tuple[str,
 
 
 def _in_shards(
-    queries: jax.Array, exclude: jax.Array | None, shard: jax.Array, k: int, axes: tuple[str, ...]
+    asked: Asked, shard: jax.Array, masks: jax.Array | None, k: int, axes: tuple[str, ...]
 ) -> Best:
     """Each device searches its own rows. Only queries and each shard's `k` best travel."""
     first, height = lax.axis_index(axes) * len(shard), lax.axis_size(axes) * len(shard)
-    own = None if exclude is None else in_range(exclude, height) - first
-    scores, ids = _in_blocks(queries, own, shard, k)
+    if asked.exclude is not None:
+        asked = asked._replace(exclude=in_range(asked.exclude, height) - first)
+    scores, ids = _in_blocks(asked, shard, masks, k)
     ids = jnp.where(ids < 0, -1, first + ids)
     ids, scores = (x.T for x in gather_across(ids.T, scores.T, axes))
     # Equal scores are in the order of their ids, so the lower place wins a tie rightly.
@@ -77,47 +113,53 @@ def _in_shards(
     return _take(scores, places, -jnp.inf), _take(ids, places, -1)
 
 
-def _in_blocks(queries: jax.Array, exclude: jax.Array | None, table: jax.Array, k: int) -> Best:
-    count, (height, width) = queries.shape[0], table.shape
+def _in_blocks(asked: Asked, table: jax.Array, masks: jax.Array | None, k: int) -> Best:
+    count, (height, width) = asked.queries.shape[0], table.shape
+    in_chunks = partial(_in_chunks, table=table, masks=masks, k=k)
     most = min(height, max(_TABLE_VALUES // max(width, 1), 1))
     if not isinstance(count, int):  # an export for any batch size
-        return _in_chunks(queries, exclude, table, k, min(_MIN_CHUNK, most))
-    if count * height <= _SCORES and table.dtype == summing_dtype(queries.dtype, table.dtype):
-        return _in_chunks(queries, exclude, table, k, height)  # reads the table with no copy
+        return in_chunks(asked, min(_MIN_CHUNK, most))
+    if count * height <= _SCORES and table.dtype == summing_dtype(asked.queries.dtype, table.dtype):
+        return in_chunks(asked, height)  # reads the table with no copy
     chunk = min(max(_SCORES // max(count, 1), _MIN_CHUNK, _ROWS_FOR_EACH_RESULT * k), most)
     if (blocks := math.ceil(count * chunk / _SCORES)) <= 1:
-        return _in_chunks(queries, exclude, table, k, chunk)
+        return in_chunks(asked, chunk)
     size = math.ceil(count / blocks)
 
     def in_blocks(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, blocks * size - count), (0, 0)], mode="edge")
         return x.reshape(blocks, size, x.shape[1])
 
-    scores, ids = lax.map(
-        lambda block: _in_chunks(block[0], block[1], table, k, chunk),
-        jax.tree.map(in_blocks, (queries, exclude)),
-    )
+    scores, ids = lax.map(partial(in_chunks, chunk=chunk), jax.tree.map(in_blocks, asked))
     return scores.reshape(-1, k)[:count], ids.reshape(-1, k)[:count]
 
 
-def _in_chunks(
-    queries: jax.Array, exclude: jax.Array | None, table: jax.Array, k: int, chunk: int
-) -> Best:
-    dtype = summing_dtype(queries.dtype, table.dtype)
+def _in_chunks(asked: Asked, chunk: int, table: jax.Array, masks: jax.Array | None, k: int) -> Best:
+    dtype = summing_dtype(asked.queries.dtype, table.dtype)
+    queries = asked.queries.astype(dtype)
 
     def columns(start: jax.Array, size: int) -> jax.Array:
         rows = slice_in_loop(table, start, size).astype(dtype)
-        return jnp.inner(queries.astype(dtype), rows, precision="highest")
+        return jnp.inner(queries, rows, precision="highest")
 
-    scores, ids = best_in_chunks(columns, len(table), chunk, k, exclude)
-    is_last = scores == -jnp.inf
+    def allowed(masks: jax.Array, start: jax.Array, size: int) -> jax.Array:
+        run = lax.dynamic_slice_in_dim(masks, start, size, axis=1)
+        return run if run.shape[0] == 1 else run.at[asked.mask[:, 0]].get(mode="clip")
 
     def with_nans() -> jax.Array:
-        """A NaN was ranked as -inf, but is reported as it is. Such ids are the first free ones."""
-        reach = k if exclude is None else k + exclude.shape[1]
-        first = columns(jnp.int32(0), min(len(table), reach))
-        return jnp.where(is_last & _take(jnp.isnan(first), ids, False), jnp.nan, scores)
+        """A NaN was ranked as -inf, but is reported as it is."""
+        again = (queries[:, None] * table.at[ids].get(mode="clip").astype(dtype)).sum(2)
+        return jnp.where(is_last & jnp.isnan(again), jnp.nan, scores)
 
+    scores, ids = best_in_chunks(
+        columns,
+        len(table),
+        chunk,
+        k,
+        asked.exclude,
+        None if masks is None else partial(allowed, masks),
+    )
+    is_last = (scores == -jnp.inf) & (ids >= 0)
     return lax.cond(is_last.any(), with_nans, lambda: scores), ids
 
 

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from .._arrays import vary_alike, widen
 
 Best = tuple[jax.Array, jax.Array]  # scores and their ids, best first
+Columns = Callable[[jax.Array, int], jax.Array]  # for a run of ids, given its start and size
 
 _MIN_GROUP, _MAX_GROUP = 8, 128
 # Each chunk goes over all the excluded ids, so there are few; and none is too narrow for groups.
@@ -34,13 +35,14 @@ def best_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
 
 
 def best_in_chunks(
-    columns: Callable[[jax.Array, int], jax.Array],
+    columns: Columns,
     width: int,
     chunk: int,
     k: int,
     exclude: jax.Array | None,
+    allowed: Columns | None = None,
 ) -> Best:
-    """`columns(start, size)` gives the scores of a run of ids, about `chunk` at most."""
+    """`columns` gives scores and `allowed` gives bools, for about `chunk` ids at most."""
     count, size, group = _layout(width, chunk, k)
     # The loop starts from none of the scores, padded, so that it is mapped and split as they are.
     none = widen(columns(jnp.int32(0), 1)[:, :0])
@@ -48,22 +50,39 @@ def best_in_chunks(
         exclude = _padded(none.astype(jnp.int32), 1, -1)
     none, struck = vary_alike(none, in_range(exclude, width))
 
-    def add_chunk(index: jax.Array, best: Best) -> Best:
+    def add_chunk(columns: Columns, struck: jax.Array, index: jax.Array, best: Best) -> Best:
         start = jnp.minimum(index * size, width - size)  # the last chunk overlaps the one before
         is_new = jnp.arange(size, dtype=jnp.int32) >= index * size - start
-        scores = _comparable(columns(start, size), is_new)
+        scores = _comparable(
+            columns(start, size), is_new & allowed(start, size) if allowed else is_new
+        )
         scores = _padded(scores, -size % group, _lowest(scores))
         scores = _set(scores, struck - start, _lowest(scores))
         scores, places = _contenders(scores, k, group)
         scores, chosen = lax.top_k(jnp.concatenate([best[0], scores], axis=1), k)
         return scores, _take(jnp.concatenate([best[1], start + places], axis=1), chosen)
 
-    nothing = _padded(none, k, _lowest(none)), _padded(none.astype(jnp.int32), k, -1)
-    scores, ids = lax.fori_loop(np.int32(0), np.int32(count), add_chunk, nothing)
+    def rank(columns: Columns, struck: jax.Array) -> Best:
+        nothing = _padded(none, k, _lowest(none)), _padded(none.astype(jnp.int32), k, -1)
+        step = partial(add_chunk, columns, struck)
+        return lax.fori_loop(np.int32(0), np.int32(count), step, nothing)
+
+    def refill() -> jax.Array:
+        """Ids that are ruled out tie with any that really score lowest, so choose those again.
+
+        A row that has such a place already lists every better id. Its first free ids come next.
+        """
+        taken = jnp.concatenate([jnp.where(is_last, -1, ids), struck], axis=1)
+        if allowed:
+            found, free = rank(lambda _, size: _padded(none, size, 1), taken)
+        else:  # they are among the first few
+            found, free = lax.top_k(_set(jnp.ones(taken.shape, jnp.float32), taken, 0), k)
+        free = jnp.where((found > 0) & (free < width), free, -1)
+        return jnp.where(is_last, _take(free, jnp.maximum(is_last.cumsum(1) - 1, 0)), ids)
+
+    scores, ids = rank(columns, struck)
     is_last = scores == _lowest(scores)
-    return scores, lax.cond(
-        is_last.any(), lambda: _refill(ids, is_last, width, struck), lambda: ids
-    )
+    return scores, lax.cond(is_last.any(), refill, lambda: ids)
 
 
 def slice_in_loop(x: jax.Array, start: jax.Array, size: int, axis: int = 0) -> jax.Array:
@@ -100,19 +119,6 @@ def _contenders(scores: jax.Array, k: int, group: int) -> tuple[jax.Array, jax.A
     kept = lax.sort(lax.top_k(groups.max(2), k)[1], is_stable=False)[..., None]
     members, places = _take(groups, kept), kept * group + jnp.arange(group, dtype=jnp.int32)
     return members.reshape(rows, k * group), places.reshape(rows, k * group)
-
-
-def _refill(ids: jax.Array, is_last: jax.Array, width: int, exclude: jax.Array) -> jax.Array:
-    """Excluded ids tie with any that really score lowest, so those places are chosen again.
-
-    A row that has such a place already lists every better id. Its first free ids come next.
-    """
-    rows, k = ids.shape
-    taken = jnp.concatenate([jnp.where(is_last, -1, ids), exclude], axis=1)
-    is_free = _set(jnp.ones((rows, taken.shape[1]), jnp.float32), taken, 0)
-    found, free = lax.top_k(is_free, k)
-    free = jnp.where((found > 0) & (free < width), free, -1)
-    return jnp.where(is_last, _take(free, jnp.maximum(is_last.cumsum(1) - 1, 0)), ids)
 
 
 def _lowest(scores: jax.Array) -> np.ndarray:

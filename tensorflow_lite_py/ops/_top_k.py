@@ -9,7 +9,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from .._arrays import as_floats, as_ids, as_values, broadcasts_to, promoting
+from .._arrays import as_floats, as_ids, as_values, broadcasts_to, check_unmasked, promoting
 from ..kernels import MAX_HEIGHT
 from ..sparse._lookup import borrowed, embedding_lookup
 from ._over_rows import in_mesh_of
@@ -18,7 +18,12 @@ from ._selection import Best
 
 
 def top_k(
-    queries: ArrayLike, table: ArrayLike, k: int, *, exclude: ArrayLike | None = None
+    queries: ArrayLike,
+    table: ArrayLike,
+    k: int,
+    *,
+    exclude: ArrayLike | None = None,
+    allowed: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` rows of a table that have the largest dot products with each query.
 
@@ -36,6 +41,7 @@ def top_k(
         exclude: ids that are never returned: `[..., e]`, or `[...]` for one for each query. Give
             the leading axes a size of 1 to share them. Negative ids, and ids past the table, are
             padding.
+        allowed: which rows may be returned: bool `[rows]`, or `[..., rows]` for each query.
 
     Returns:
         Scores and int32 ids, each `[..., k]`, best first. If fewer than `k` rows are left, the
@@ -46,7 +52,7 @@ def top_k(
     >>> scores.tolist(), ids.tolist()
     ([[3.0, 1.0]], [[2, 1]])
     """
-    queries, exclude = as_values((queries, exclude))
+    queries, exclude, allowed = as_values((queries, exclude, allowed))
     try:
         k = operator.index(k)
     except TypeError:
@@ -67,8 +73,9 @@ def top_k(
         if not 1 <= k <= len(table):
             raise ValueError(f"k must be from 1 to the table's {len(table)} rows, got {k}.")
         excluded = None if exclude is None else _excluded(exclude, queries.shape[:-1])
+        masks = None if allowed is None else _masks(allowed, queries.shape[:-1], len(table))
         with in_mesh_of(table, queries):
-            return _top_k(queries, table, k, excluded)
+            return _top_k(queries, table, k, excluded, masks)
 
 
 def _real(value: ArrayLike, name: str) -> jax.Array:
@@ -89,12 +96,33 @@ def _excluded(exclude: ArrayLike, rows: tuple[int, ...]) -> jax.Array:
     return ids
 
 
+def _masks(allowed: ArrayLike, rows: tuple[int, ...], height: int) -> jax.Array:
+    check_unmasked(allowed, "allowed")
+    if (masks := jnp.asarray(allowed)).dtype != bool:
+        raise TypeError(
+            f"allowed must hold a bool for each row, got {masks.dtype}. For a list of ids, pass "
+            "jnp.zeros(len(table), bool).at[ids].set(True)."
+        )
+    if masks.shape[-1:] != (height,) or not broadcasts_to(masks.shape[:-1], rows):
+        raise ValueError(
+            f"allowed must have a bool for each of the table's rows: shape {(height,)}, or "
+            f"{(*rows, height)} for each query; got {masks.shape}."
+        )
+    return masks
+
+
 @partial(jax.jit, static_argnames="k")
 @promoting()
-def _top_k(queries: jax.Array, table: jax.Array, k: int, exclude: jax.Array | None) -> Best:
+def _top_k(
+    queries: jax.Array,
+    table: jax.Array,
+    k: int,
+    exclude: jax.Array | None,
+    allowed: jax.Array | None,
+) -> Best:
     if exclude is not None and exclude.shape[:-1] != queries.shape[:-1]:
         exclude = jnp.broadcast_to(exclude, (*queries.shape[:-1], exclude.shape[-1]))
-    scores, ids = search(lax.stop_gradient(queries), lax.stop_gradient(table), k, exclude)
+    scores, ids = search(lax.stop_gradient(queries), lax.stop_gradient(table), k, exclude, allowed)
     return _differentiable(scores, ids, queries, table).astype(jnp.result_type(queries, table)), ids
 
 

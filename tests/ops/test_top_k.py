@@ -13,12 +13,14 @@ import tensorflow_lite_py as tfl
 from tests.support import MIB, assert_close, is_sparse, normal, struct, temporaries
 
 
-def by_sorting(queries, table, k, exclude=None):
+def by_sorting(queries, table, k, exclude=None, allowed=True):
+    allowed = np.broadcast_to(allowed, (len(queries), len(table)))
     with np.errstate(invalid="ignore"):
         products = np.float64(queries) @ np.float64(table).T
     scores, ids = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
     for row, own in enumerate(products):
         order = np.argsort(-np.where(np.isnan(own), -np.inf, own), kind="stable")
+        order = order[allowed[row, order]]
         order = order[~np.isin(order, [] if exclude is None else exclude[row])][:k]
         scores[row, : len(order)], ids[row, : len(order)] = own[order], order
     return scores, ids
@@ -50,6 +52,42 @@ def test_ties_nan_infinities_and_too_few_rows(height, k, excluded):
         exclude = np.random.default_rng(seed).integers(-2, 9, (8, excluded))
         found = tfl.top_k(queries, table, k, exclude=exclude)
         assert_close(found, by_sorting(queries, table, k, exclude), 0, 0)
+
+
+@pytest.mark.parametrize("masks", [(), (2, 4), (2, 1), (4,)])
+def test_allowed_rows_for_all_queries_or_for_each(masks):
+    for seed, share in enumerate([0, 0.02, 0.05, 0.1, 0.5, 1] * 3):
+        (queries, table), rng = awkward(seed, 90), np.random.default_rng(seed)
+        allowed, exclude = rng.random((*masks, 90)) < share, rng.integers(-1, 90, (2, 4, 9))
+        found = tfl.top_k(queries.reshape(2, 4, 2), table, 5, exclude=exclude, allowed=allowed)
+        each = np.broadcast_to(allowed, (2, 4, 90)).reshape(8, 90)
+        expected = by_sorting(queries, table, 5, exclude.reshape(8, 9), each)
+        assert_close(found, tuple(x.reshape(2, 4, 5) for x in expected), 0, 0)
+
+
+def test_a_few_allowed_rows_far_down_a_tall_table():
+    queries, table = awkward(0, 70_001)
+    table[[40_000, 70_000], 1] = np.nan, -np.inf
+    allowed = np.random.default_rng(0).random((8, 70_001)) < 4e-5
+    allowed[:, [40_000, 70_000]] = True
+    copies = np.arange(299) % 8
+    found = tfl.top_k(queries[copies], table, 6, allowed=allowed[copies])
+    assert_close(
+        found, tuple(x[copies] for x in by_sorting(queries, table, 6, None, allowed)), 0, 0
+    )
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(("masks", "spec"), [((), P("a")), ((8,), P("b", "a")), ((8,), P())])
+def test_allowed_rows_on_a_mesh(kind, masks, spec):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+    for seed in range(5):
+        queries, table = awkward(seed, 14)
+        allowed = np.random.default_rng(seed).random((*masks, 14)) < 0.4
+        shardings = [NamedSharding(mesh, x) for x in (P("b"), P("a"), spec)]
+        *split, mask = jax.device_put([queries, table, allowed], shardings)
+        found = tfl.top_k(*split, 5, allowed=mask)
+        assert_close(found, by_sorting(queries, table, 5, None, allowed), 0, 0)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float64])
@@ -95,8 +133,12 @@ def test_memory_follows_neither_the_table_nor_the_batch(dtype):
     count, height = (1024, 10**6) if dtype == jnp.float32 else (10_000, 10**7)
     queries, table = struct(count, 32, dtype=dtype), struct(height, 32, dtype=dtype)
     exclude = struct(count, 100, dtype=jnp.int32)
-    used = temporaries(lambda *x: tfl.top_k(*x[:2], 100, exclude=x[2]), queries, table, exclude)
-    assert used < 128 * MIB
+
+    def search(queries, table, exclude, allowed):
+        return tfl.top_k(queries, table, 100, exclude=exclude, allowed=allowed)
+
+    allowed = struct(count, height, dtype=bool) if dtype == jnp.float32 else None
+    assert temporaries(search, queries, table, exclude, allowed) < 128 * MIB
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
@@ -141,6 +183,9 @@ def test_queries_that_are_split_by_a_mesh_or_by_shard_map():
         ({"exclude": [0, 1, 2]}, ValueError, r"exclude\[None\]"),
         ({"exclude": np.ones((2, 4), bool)}, TypeError, "exclude must hold integers"),
         ({"exclude": np.array([0, 2**32])}, ValueError, "does not fit"),
+        ({"allowed": [0, 1, 1, 0]}, TypeError, "allowed must hold a bool"),
+        ({"allowed": [True]}, ValueError, r"shape \(4,\), or \(2, 4\)"),
+        ({"allowed": np.ones((3, 4), bool)}, ValueError, "a bool for each of the table's rows"),
     ],
 )
 def test_bad_arguments(changed, error, message):
