@@ -240,6 +240,8 @@ def _views(eqn: JaxprEqn, operands: Sequence[Lineage]) -> frozenset[int]:
 
 def _keeps_rows(eqn: JaxprEqn) -> bool:
     """It joins or splits a stack's rows, or drops or restores the axis that `pmap` maps over."""
+    if eqn.primitive is lax.convert_element_type_p:  # a weak type is dropped for free
+        return in_aval(eqn).dtype == out_aval(eqn).dtype
     if eqn.primitive not in (lax.reshape_p, lax.squeeze_p, lax.broadcast_in_dim_p):
         return False
     fewer, more = sorted([in_aval(eqn), out_aval(eqn)], key=lambda x: x.ndim)
