@@ -12,7 +12,7 @@ from .ops._pooling import FractionalPool, fractional_avg_pool, fractional_max_po
 from .ops._top_k import top_k
 from .optimizers import sparse_apply_adagrad
 from .sparse._indexed_slices import IndexedSlices
-from .sparse._keys import hash_ids, id_keys
+from .sparse._keys import hash_ids, id_keys, jagged_keys
 from .sparse._lookup import embedding_bag, embedding_lookup
 from .sparse._reset import reset_rows
 from .sparse._vocabulary import Vocabulary, VocabularyState
@@ -66,6 +66,7 @@ __all__ = [
     "grad",
     "hash_ids",
     "id_keys",
+    "jagged_keys",
     "keras_variables",
     "latest_checkpoint",
     "losses",

@@ -6,6 +6,7 @@ code that uses them needs to know the platform.
 
 from ._lowering import register_kernels
 from .backends import backend_for
+from .backends.cpu._texts import hash_texts
 from .fusion._hazards import needed_after_writes
 from .fusion._launch import launch_p, ordered_after, with_operands
 from .fusion._partition import fuse, run_fused
@@ -34,8 +35,18 @@ from .primitives._lookups import (
     sum_bags_p,
 )
 from .primitives._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
+from .primitives._opaque import call_opaque
 from .primitives._pixels import computed_once, take_pixels
-from .primitives._rows import WRITES, add_rows, add_rows_p, set_rows, take_rows, zero_padding
+from .primitives._queue import packed
+from .primitives._rows import (
+    WRITES,
+    add_rows,
+    add_rows_p,
+    picked,
+    set_rows,
+    take_rows,
+    zero_padding,
+)
 from .primitives._sharding import (
     explicit_sharding,
     gather_across,

@@ -121,7 +121,9 @@ def embedding_bag(
                 f"weights must have the shape of ids, {slots.shape}, got {np.shape(weights)}."
             )
         if segment_ids is not None:
-            segment_ids, num_segments = _checked_segments(segment_ids, num_segments, slots)
+            segment_ids, num_segments = _checked_segments(
+                segment_ids, num_segments, slots, len(table)
+            )
             in_a_bag = kernels.in_range(segment_ids, num_segments)  # lazy must not step on others
             slots = jnp.where(in_a_bag, slots, len(table))
         elif num_segments is not None:
@@ -178,8 +180,9 @@ def _may_be_shard(item: object) -> bool:
 
 
 def _checked_segments(
-    segment_ids: ArrayLike, num_segments: int | None, ids: jax.Array
+    segment_ids: ArrayLike, num_segments: int | None, ids: jax.Array, height: int
 ) -> tuple[jax.Array, int]:
+    """Padding may be in the segment `num_segments`, as `jagged_keys` leaves it."""
     segments = as_ids(segment_ids, "segment_ids")
     if ids.ndim != 1 or segments.shape != ids.shape:
         raise ValueError(
@@ -193,7 +196,9 @@ def _checked_segments(
     if jax.export.is_symbolic_dim(num_segments):
         return segments, cast(int, num_segments)
     check_not_negative(num_segments, "num_segments")
-    kernels.check_in_range(segment_ids, "segment_ids", num_segments)
+    if (host := concrete(segment_ids)) is not None:
+        is_spare = (host == num_segments) & ((read := concrete(ids)) is None or read == height)
+        kernels.check_in_range(host[~is_spare], "segment_ids", num_segments)
     return segments, operator.index(num_segments)
 
 

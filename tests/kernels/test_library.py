@@ -26,6 +26,7 @@ def explained(monkeypatch):
     """The last line of a report, with the library loaded afresh."""
     monkeypatch.delenv("TFL_KERNELS", raising=False)
     monkeypatch.setattr(backend, "load_library", _library.load_library.__wrapped__)
+    monkeypatch.setattr(_library, "open_library", _library.open_library.__wrapped__)
 
     def last_line():
         table, ids = jnp.arange(9.0), jnp.array([2])

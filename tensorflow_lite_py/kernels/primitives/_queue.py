@@ -24,6 +24,11 @@ def queue(homes: jax.Array, devices: int, capacity: int) -> Queues:
     return Queues(*queue_p(homes, devices=devices, capacity=capacity))
 
 
+def packed(is_wanted: jax.Array) -> jax.Array:
+    """The wanted slots, in order, and then the slot count."""
+    return queue(jnp.where(is_wanted, jnp.int32(0), 1), 1, len(is_wanted)).slots
+
+
 def _queue(homes: jax.Array, devices: int, capacity: int) -> list[jax.Array]:
     slots, count = lax.iota(jnp.int32, len(homes)), devices * capacity
     homes = pad_out_of_range(homes, devices)

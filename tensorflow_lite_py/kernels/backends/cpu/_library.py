@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,19 +20,28 @@ class Library(NamedTuple):
 
 @functools.cache
 def load_library() -> Library:
+    if isinstance(opened := open_library(), str):
+        return _plain(opened)
+    try:
+        return register(Path(opened._name).stem)
+    except jax.errors.JaxRuntimeError as error:
+        return _plain(f"this JAX refuses the C++ library ({error}). {_REINSTALL}")
+
+
+@functools.cache
+def open_library() -> ctypes.CDLL | str:
+    """The best build for this processor, or why there is none."""
     if os.environ.get("TFL_KERNELS") == "plain":
-        return _plain("TFL_KERNELS=plain is set")
+        return "TFL_KERNELS=plain is set"
     if choice := os.environ.get("TFL_KERNELS"):
         raise ValueError(f"TFL_KERNELS must be 'plain' or unset, got {choice!r}.")
     if not library_path("portable").exists():
-        return _plain(f"the C++ library was not built. {_REINSTALL}")
+        return f"the C++ library was not built. {_REINSTALL}"
     try:
         best = _text(_open("portable").tfl_best_instructions)
-        return register(best if library_path(best).exists() else "portable")
+        return _open(best if library_path(best).exists() else "portable")
     except OSError as error:
-        return _plain(f"the C++ library does not load ({error}). {_REINSTALL}")
-    except jax.errors.JaxRuntimeError as error:
-        return _plain(f"this JAX refuses the C++ library ({error}). {_REINSTALL}")
+        return f"the C++ library does not load ({error}). {_REINSTALL}"
 
 
 def register(instructions: str) -> Library:

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "blake2b.h"
 #include "floats.h"
 #include "jobs.h"
 #include "pages.h"
@@ -112,6 +113,12 @@ auto Signature() {
 extern "C" const char* tfl_source_digest() { return TFL_SOURCE_DIGEST; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch, tfl::Launch, tfl::Signature());
+
+extern "C" void tfl_hash_texts(const char* data, const int64_t* offsets, uint64_t* out, int64_t n) {
+  for (int64_t i = 0; i < n; i += tfl::kTexts) {
+    tfl::Blake2b(data, offsets + i, std::min<int64_t>(tfl::kTexts, n - i), out + i);
+  }
+}
 
 // The best build for this processor, by its name in _build.py. The portable one is asked.
 extern "C" const char* tfl_best_instructions() {
