@@ -75,6 +75,13 @@ def test_vocabulary():
     assert later[:4].tolist() == rows[:4].tolist() and (fresh >= 0).tolist() == [0, 0, 0, 0, 1]
 
 
+def test_a_vocabulary_with_keys_in_their_second_buckets():
+    vocabulary, state, rows = unpickled("vocabulary_v2.pickle")
+    keys = tfl.id_keys(np.arange(90))
+    assert (rows // 32 != tfl.hash_ids(keys, 96, seed=0x766F6361) // 32).any() and rows.min() >= 0
+    assert vocabulary.lookup(state, keys).tolist() == rows.tolist()
+
+
 def unpickled(name):
     stored = (Path(__file__).parent / "stored" / name).read_bytes()
     return pickle.loads(gzip.decompress(stored) if name.endswith(".gz") else stored)

@@ -1,19 +1,24 @@
 """Rows of their own for an unbounded stream of keys."""
 
 import operator
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_size, as_values, promoting
+from .._arrays import PyTree, as_size, as_values, promoting
 from . import _buckets
 from ._buckets import Buckets
-from ._keys import as_keys
+from ._keys import PADDING_WORD, as_keys, is_padding
+from ._loops import for_all
+from ._rehashing import sources_in
+from ._reset import grown
 
 _MAX_ROWS = kernels.MAX_HEIGHT // 2  # a key has two words
 
@@ -43,8 +48,8 @@ class Vocabulary:
 
     The object holds only settings; you carry the state that `init` makes.
 
-    A key hashes to a bucket of 32 rows. If that is full, it replaces the key there that was seen
-    longest ago, but never one of its own batch. Donate the state, and a step costs only its keys.
+    A key hashes to two buckets of 32 rows. If both are full, it replaces a key that was seen long
+    ago, but never one of its own batch. Donate the state, and a step costs only its keys.
 
     Args:
         rows: the table's height.
@@ -96,13 +101,45 @@ class Vocabulary:
             )
         return _update(as_values(state), as_keys(keys), self.min_count)
 
+    def occupied(self, state: VocabularyState) -> jax.Array:
+        """bool `[rows]`: whether each row has a key. Pass it to `top_k` as `allowed`."""
+        return _buckets.occupied(as_values(self._checked(state).table))
+
+    def grow(
+        self, state: VocabularyState, tree: PyTree, rows: int, init: Callable[[int], PyTree]
+    ) -> tuple[Self, VocabularyState, PyTree]:
+        """Moves every key to a taller vocabulary, with its weights, optimizer state, age and count.
+
+        Call it between steps, outside `jit`. Keys get new rows. The arguments stay valid.
+
+        Args:
+            state: from `init` or `update`.
+            tree: the table and its optimizer's state, as in `reset_rows`.
+            rows: the new height.
+            init: as in `reset_rows`. It gives the rows that have no key.
+
+        Returns:
+            `(vocabulary, state, tree)`.
+        """
+        taller, state = replace(self, rows=rows), as_values(self._checked(state))
+        if rows <= self.rows:
+            raise ValueError(f"rows must be more than this Vocabulary's {self.rows}, got {rows}.")
+        if isinstance(state.table.keys, jax.core.Tracer):
+            raise TypeError("grow changes shapes. Call it between steps, outside jit.")
+        table, sources = _rehashed(state.table, rows)
+        tree = grown(tree, self.rows, sources, init)
+        if candidates := state.candidates:
+            waiting, sources = _rehashed(candidates.table, rows)
+            candidates = Candidates(waiting, _moved(candidates.counts, sources, 0))
+        return taller, VocabularyState(jnp.copy(state.step), table, candidates), tree
+
     def _checked(self, state: VocabularyState) -> VocabularyState:
         if not isinstance(state, VocabularyState):
             raise TypeError(f"state must come from init or update, got {type(state).__name__}.")
         if state.table.keys.shape != (2, self.rows):
             raise ValueError(
                 f"state's keys have shape {state.table.keys.shape}, but this Vocabulary has "
-                f"{self.rows} rows. A key's bucket follows from that number, so it cannot change."
+                f"{self.rows} rows. Use the Vocabulary that made it, or that grow returned."
             )
         return state
 
@@ -110,7 +147,7 @@ class Vocabulary:
 @jax.jit
 @promoting()
 def _lookup(table: Buckets, keys: jax.Array) -> jax.Array:
-    return _placed_like(keys, _buckets.find(table, _flat(keys)).rows)
+    return _placed_like(keys, _buckets.find(table, _flat(keys)))
 
 
 @partial(jax.jit, static_argnums=2)
@@ -118,30 +155,48 @@ def _lookup(table: Buckets, keys: jax.Array) -> jax.Array:
 def _update(
     state: VocabularyState, keys: jax.Array, min_count: int
 ) -> tuple[jax.Array, jax.Array, VocabularyState]:
-    step, candidates = state.step + 1, state.candidates
-    probe = _buckets.find(state.table, _flat(keys))
-    if candidates is None:
-        table, rows, fresh = _buckets.insert(state.table, probe, probe.rows < 0, step)
-    else:
-        candidates, entries, counts = _counted(candidates, probe.keys, probe.rows < 0, step)
-        table, rows, fresh = _buckets.insert(state.table, probe, counts >= min_count, step)
-        admitted = jnp.where(fresh < 0, -1, entries)
-        candidates = candidates._replace(table=_buckets.remove(candidates.table, admitted))
-    return _placed_like(keys, rows), fresh, VocabularyState(step, table, candidates)
+    # Rows of -1 are skipped as out of range, which `checkify` would report.
+    rows, fresh, state = kernels.call_opaque(partial(_admit, min_count), state, _flat(keys))
+    return _placed_like(keys, rows), fresh, state
 
 
-def _counted(
-    candidates: Candidates, keys: jax.Array, wanted: jax.Array, step: jax.Array
-) -> tuple[Candidates, jax.Array, jax.Array]:
-    """The new candidates, and each wanted key's entry and count. One pushed out restarts."""
-    height, probe = len(candidates.counts), _buckets.find(candidates.table, keys)
-    table, entries, _ = _buckets.insert(candidates.table, probe, wanted, step)
-    firsts, owners = kernels.group_ids(entries, height)
-    sightings = kernels.sum_rows(owners, [kernels.Term(jnp.ones_like(entries))], len(entries))
-    before = jnp.where(probe.rows < 0, 0, kernels.take_rows(candidates.counts, probe.rows))
-    totals = jnp.minimum(before + sightings, 2**30)
-    counts = jnp.where(entries < 0, 0, kernels.take_rows(totals, owners))
-    return Candidates(table, kernels.set_rows(candidates.counts, firsts, totals)), entries, counts
+@partial(jax.jit, static_argnums=0)
+def _admit(
+    min_count: int, state: VocabularyState, keys: jax.Array
+) -> tuple[jax.Array, jax.Array, VocabularyState]:
+    step, table, candidates = state.step + 1, state.table, state.candidates
+    rows = _buckets.find(table, keys)
+    result = rows, jnp.full_like(rows, -1), _buckets.seen(table, rows, step), candidates
+    is_new = (rows < 0) & ~is_padding(*keys.T)
+
+    def admit(_: jax.Array, result: Any) -> Any:
+        rows, _, table, candidates = result
+        wanted = (rows < 0) & ~is_padding(*keys.T)  # anew, or XLA hoists work out of the loop
+        if candidates:
+            waiting, entries, begun = _buckets.insert(candidates.table, keys, wanted, step)
+            counts = _buckets.write(candidates.counts.at[begun].set, 0)
+            counts = _buckets.write(counts.at[entries].add, 1)
+            wanted = kernels.picked(counts, entries, 0) >= min_count
+        table, added, fresh = _buckets.insert(table, keys, wanted, step)
+        if candidates:
+            waiting = _buckets.remove(waiting, jnp.where(fresh < 0, -1, entries))
+            candidates = Candidates(waiting, counts)
+        return jnp.maximum(rows, added), fresh, table, candidates
+
+    if len(keys):  # a loop of one turn or none, because XLA may copy what goes through a `cond`
+        result = jax.lax.fori_loop(0, for_all(is_new.any().astype(jnp.int32)), admit, result)
+    return *result[:2], VocabularyState(step, *result[2:])
+
+
+def _rehashed(table: Buckets, rows: int) -> tuple[Buckets, np.ndarray]:
+    sources = sources_in(table, rows)
+    keys = _moved(table.keys, sources, PADDING_WORD)
+    return Buckets(keys, _moved(table.last_seen, sources, 0)), sources
+
+
+def _moved(array: jax.Array, sources: np.ndarray, fill: Any) -> jax.Array:
+    at = jnp.asarray(array).at[..., sources]
+    return at.get(mode="fill", fill_value=int(fill), wrap_negative_indices=False)
 
 
 def _flat(keys: jax.Array) -> jax.Array:

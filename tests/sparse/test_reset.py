@@ -90,6 +90,23 @@ def test_a_row_that_needs_the_others_raises(name):
         tfl.reset_rows(jnp.zeros((HEIGHT, 4)), ROWS, BY_ALL_ROWS[name])
 
 
+def test_gradients_pass_through_the_rows_that_stay_and_those_that_are_stored():
+    def total(table, stored):
+        return tfl.reset_rows(table, ROWS, lambda n: 2 * stored[:n] + drawn(n)).sum()
+
+    is_reset = np.isin(np.arange(HEIGHT), ROWS)[:, None] * np.ones(4)
+    gradients = jax.grad(jax.jit(total), (0, 1))(PRETRAINED, PRETRAINED)
+    assert_close(gradients, (1 - is_reset, 2 * is_reset))
+
+
+def test_padding_costs_no_row():
+    def reset(table, rows):
+        return tfl.reset_rows(table, rows, lambda n: random.normal(KEY, (n, 256)))
+
+    rows = np.full(2**16, -1, np.int32)  # a row for each would take 64 MiB
+    assert temporaries(reset, struct(10**6, 256), rows, donate=0) < 8 * MIB
+
+
 def test_it_costs_the_rows():
     def reset(tables, stored, rows):
         def init(n):

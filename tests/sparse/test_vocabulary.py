@@ -6,48 +6,72 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from tests.recommender_step import make_step
-from tests.support import MIB, assert_close, normal, temporaries
+from tests.support import MIB, assert_close, import_nnx, normal, temporaries
 
 
-def buckets_of(ids, rows):
-    return (np.asarray(tfl.hash_ids(tfl.id_keys(ids), rows, seed=0x766F6361)) // 32).tolist()
+def homes_of(ids, rows):
+    """As docs/raw-ids.md gives them."""
+    keys, count = tfl.id_keys(ids), -(-rows // 32)
+    first = np.asarray(tfl.hash_ids(keys, rows, seed=0x766F6361)) // 32
+    second = (first + 1 + tfl.hash_ids(keys, max(count - 1, 1), seed=0x766F6362)) % count
+    return dict(zip(ids, zip(first.tolist(), second.tolist(), strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("rows", "min_count"), [(5, 1), (100, 1), (100, 3)])
-def test_it_keeps_its_promises_against_a_dict(rows, min_count):
+def labels(height):
+    return {"owner": jnp.full(height, -1), "other": jnp.arange(5.0)}
+
+
+@pytest.mark.parametrize(("rows", "min_count"), [(5, 1), (70, 1), (70, 3)])
+def test_it_keeps_its_promises_against_a_dict(rows, min_count, tmp_path):
+    """Each row is labelled with its key when it is admitted. Halfway, the vocabulary grows."""
     vocabulary, rng = tfl.Vocabulary(rows, min_count=min_count), np.random.default_rng(rows)
     universe = [low + (high << 32) for low in range(20) for high in range(20)]
-    bucket = dict(zip(universe, buckets_of(universe, rows), strict=True))
+    homes, tree = homes_of(universe, rows), labels(rows)
     state, live, seen_at, sightings, evictions = vocabulary.init(), {}, {}, Counter(), 0
-    for step in range(150):
-        pool = [-1, *rng.choice(universe, rng.choice([3, 40, 400]))]
-        batch = rng.choice(pool, 128).tolist()
-        ids, fresh, state = vocabulary.update(state, tfl.id_keys(batch))
+
+    def current():
         found = vocabulary.lookup(state, tfl.id_keys(universe)).tolist()
-        now = {key: row for key, row in zip(universe, found, strict=True) if row >= 0}
+        return {key: row for key, row in zip(universe, found, strict=True) if row >= 0}
+
+    for step in range(150):
+        if step == 75:
+            vocabulary, state, tree = vocabulary.grow(state, tree, rows := rows + 31, labels)
+            assert current().keys() == live.keys()
+            assert (tree["owner"] >= 0).sum() == len(live)
+            live, homes = current(), homes_of(universe, rows)
+        if step == 100:
+            tfl.save_checkpoint(tmp_path, step, (state, tree))
+            state, tree = tfl.restore_checkpoint(tmp_path, (vocabulary.init(), labels(rows)))
+        pool = [-1, *rng.choice(universe, rng.choice([3, 40, 400]))]
+        batch = rng.choice(pool, 300).tolist()
+        ids, fresh, state = vocabulary.update(state, tfl.id_keys(batch))
+        now, owners = current(), np.array(tree["owner"])
         sightings.update(key for key in batch if key not in live)
         seen_at |= dict.fromkeys(batch, step)
         admitted, evicted = now.keys() - live.keys(), live.keys() - now.keys()
+        owners[[now[x] for x in admitted]] = [universe.index(x) for x in admitted]
+        tree = tree | {"owner": owners}
 
         assert ids.tolist() == [now.get(key, -1) for key in batch]
-        assert len(set(now.values())) == len(now) and set(now.values()) <= set(range(rows))
+        assert all(universe[owners[row]] == key for key, row in now.items())
+        assert np.flatnonzero(vocabulary.occupied(state)).tolist() == sorted(now.values())
         assert all(now[key] == live[key] for key in now.keys() & live.keys())
         assert sorted(x for x in fresh.tolist() if x != -1) == sorted(now[x] for x in admitted)
         assert all(key in batch and sightings.pop(key) >= min_count for key in admitted)
+        members = [[x for x in now if now[x] // 32 == i] for i in range(-(-rows // 32))]
+        is_full = [len(x) == min(32, rows - 32 * i) for i, x in enumerate(members)]
         for key in evicted:
-            others = [seen_at[x] for x in now if bucket[x] == bucket[key]]
-            assert key not in batch and seen_at[key] <= min(others)
-            assert len(others) == min(32, rows - 32 * bucket[key])
+            assert key not in batch and is_full[bucket := live[key] // 32]
+            assert seen_at[key] <= min(seen_at[x] for x in members[bucket])
         for key in set(batch) - now.keys() - {-1} if min_count == 1 else ():
-            others = [x for x in now if bucket[x] == bucket[key] and x in batch]
-            assert len(others) == min(32, rows - 32 * bucket[key])
+            assert all(is_full[x] and {*members[x]} <= {*batch} for x in homes[key])
         live, evictions = now, evictions + len(evicted)
-    assert evictions > 100
+    assert evictions > 100 and tree["other"].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_a_key_is_admitted_at_exactly_its_count_and_the_step_may_wrap_round():
@@ -61,12 +85,43 @@ def test_a_key_is_admitted_at_exactly_its_count_and_the_step_may_wrap_round():
 
 
 @pytest.mark.parametrize("stride", [1, 2**32])
-def test_three_quarters_full_99_percent_have_a_row(stride):
-    vocabulary, keys = tfl.Vocabulary(40_000), tfl.id_keys(np.arange(30_000) * stride)
+@pytest.mark.parametrize("grows", [False, True])
+def test_nine_tenths_full_every_key_has_a_row(stride, grows):
+    keys, vocabulary = tfl.id_keys(np.arange(36_000) * stride), tfl.Vocabulary(40_000)
+    vocabulary = tfl.Vocabulary(34_000) if grows else vocabulary
     state = vocabulary.init()
-    for batch in np.split(keys, 10):
+    for i, batch in enumerate(np.split(keys, 12)):
+        if grows and i == 10:
+            vocabulary, state, _ = vocabulary.grow(state, labels(34_000), 40_000, labels)
         state = vocabulary.update(state, batch)[2]
-    assert (vocabulary.lookup(state, keys) >= 0).mean() >= 0.99
+    assert (vocabulary.lookup(state, keys) >= 0).all()
+
+
+def test_a_full_vocabulary_grows_by_one_row_and_keeps_counts_and_spare_rows():
+    def start(height):
+        return import_nnx().Embed(height, 2, rngs=import_nnx().Rngs(0))
+
+    vocabulary, keys = tfl.Vocabulary(2000, min_count=2), tfl.id_keys(np.arange(9000))
+    state, embed = vocabulary.init(), start(2003)
+    for batch in np.split(keys, 9):
+        state = vocabulary.update(state, np.concatenate([batch] * 2))[2]
+    state = vocabulary.update(state, once := tfl.id_keys(["once"]))[2]
+    taller, grown, new = vocabulary.grow(state, embed, 2001, start)
+    was, now = vocabulary.lookup(state, keys), taller.lookup(grown, keys)
+    assert (was >= 0).sum() == 2000 and ((was >= 0) == (now >= 0)).all()
+    assert (new(now[now >= 0]) == embed(was[was >= 0])).all() and new.num_embeddings == 2004
+    assert (new.embedding[-3:] == embed.embedding[-3:]).all()
+    assert taller.update(grown, once)[0] >= 0
+
+
+@pytest.mark.parametrize("axis", [AxisType.Explicit, AxisType.Auto])
+def test_a_split_table_stays_split_as_it_grows(axis):
+    mesh, keys = jax.make_mesh((2,), ("x",), (axis,)), tfl.id_keys(["a", "b"])
+    small, table = tfl.Vocabulary(40), jax.device_put(normal(0, 40, 2), NamedSharding(mesh, P("x")))
+    was, _, state = small.update(small.init(), jax.device_put(keys, NamedSharding(mesh, P())))
+    large, state, new = small.grow(state, table, 100, lambda n: jnp.zeros((n, 2)))
+    assert new.sharding.is_equivalent_to(table.sharding, 2)
+    assert_close(np.asarray(new)[large.lookup(state, keys)], np.asarray(table)[was], 0, 0)
 
 
 def init(tx, height):
@@ -128,6 +183,41 @@ def test_a_lazy_step_around_it_keeps_a_reset_that_it_does_not_look_up():
     assert params["table"][5].tolist() == [0.5, 0.5] and not state[0].mu["table"][5].any()
 
 
+def test_mapped_over_features_it_still_costs_its_keys():
+    def admit(words, table, keys):
+        _, fresh, words = vocabulary.update(words, keys)
+        return words, tfl.reset_rows(table, fresh, lambda n: jnp.ones((n, 2)))
+
+    vocabulary, keys = tfl.Vocabulary(10**6), tfl.id_keys(np.arange(300).reshape(3, 100))
+    state = jax.eval_shape(jax.vmap(lambda _: (vocabulary.init(), jnp.ones((10**6, 2)))), keys)
+    assert temporaries(jax.vmap(admit), *state, keys, donate=(0, 1)) < MIB
+
+
+def test_explain_finds_no_dense_work_in_a_whole_step():
+    vocabulary = tfl.Vocabulary(10**5)
+    step, keys = (
+        partial(whole_step, vocabulary, ADAGRAD, STEPS["tfl.grad"][1]),
+        tfl.id_keys([1, 2, 3]),
+    )
+    report = tfl.explain(step, vocabulary.init(), init(ADAGRAD, 10**5), keys)
+    assert [x.sparse for x in report.tables] == [True, True]
+
+
+@pytest.mark.parametrize("resets_first", [True, False])
+def test_a_reset_inside_a_lazy_step_trains_as_one_outside_does(resets_first):
+    def both(learn, trained, ids):
+        reset = partial(tfl.reset_rows, rows=jnp.array([5, 2, -1]), init=partial(init, tx))
+        return learn(*reset(trained), ids)[:2] if resets_first else reset(learn(*trained, ids)[:2])
+
+    tx, ids = optax.adamw(0.1, weight_decay=0.5), jnp.array([1, 2])
+    step, trained = (
+        make_step(jax.value_and_grad, tx, loss),
+        jax.tree.map(lambda x: x + 3, init(tx, ROWS)),
+    )
+    inside = jax.jit(tfl.row_sparse(partial(both, step), lazy=True))(trained, ids)
+    assert_close(inside, both(tfl.row_sparse(step, lazy=True), trained, ids))
+
+
 def test_a_split_batch_and_table_give_one_devices_result():
     def trained(table, keys):
         params = init(ADAGRAD, ROWS)[0] | {"table": table}
@@ -159,10 +249,14 @@ def test_misuse_is_explained(tmp_path):
     tfl.save_checkpoint(tmp_path, 0, state)
     for call, message in [
         (lambda: tfl.restore_checkpoint(tmp_path, large.init(), partial=True), "keys"),
-        (lambda: large.lookup(state, keys), "cannot change"),
+        (lambda: large.lookup(state, keys), "that made it"),
         (lambda: tfl.Vocabulary(40, min_count=2).update(state, keys), "_replace"),
         (lambda: small.update(keys, state), "from init or update"),
         (lambda: small.update(state, ["a"]), "id_keys"),
+        (lambda: small.grow(state, labels(40), 40, labels), "more than"),
+        (lambda: small.grow(state, labels(39), 50, labels), "fewer than"),
+        (lambda: small.grow(state, jnp.ones(40), 50, lambda n: jnp.ones(45)[:n]), "45 rows"),
+        (lambda: jax.jit(lambda x: small.grow(x, labels(40), 50, labels))(state), "outside jit"),
         (lambda: tfl.Vocabulary(0), "rows"),
         (lambda: tfl.Vocabulary(1, min_count=0), "min_count"),
         (lambda: tfl.reset_rows(table, [0], lambda n: table), "one table"),
