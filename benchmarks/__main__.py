@@ -17,6 +17,8 @@ SUITES = [
     "any_step",
     "scaling",
     "processes",
+    "raw_ids",
+    "text_features",
     "vocabulary",
     "word2vec",
     "retrieval",
