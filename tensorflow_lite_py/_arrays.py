@@ -175,3 +175,15 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 def is_compiling() -> bool:
     """Whether ops are being staged, as under `jit`, and not run."""
     return isinstance(jax.lax.iota(jnp.int32, 0), jax.core.Tracer)
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(x: jax.Array) -> jax.Array:
+    """The scalar itself or, under `vmap`, the largest in the batch: one condition for all.
+
+    Otherwise a `cond` runs both branches, and a loop chooses between whole arrays at each turn.
+    """
+    return x
+
+
+batch_max.def_vmap(lambda _, __, x: (batch_max(x.max(0, initial=x.dtype.type(0))), False))

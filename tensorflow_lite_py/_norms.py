@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from ._arrays import Arrays, PyTree, promoting, squared_magnitude, summing_dtype
+from ._arrays import Arrays, PyTree, batch_max, promoting, squared_magnitude, summing_dtype
 from .kernels import Axes, add_up, sum_squares
 
 
@@ -67,7 +67,7 @@ def l2_norm(arrays: Arrays, axes: Axes) -> tuple[jax.Array, Split]:
     too_small = total < 2.0 ** (-reach * 15 // 32)
     shift = (too_small.astype(jnp.int32) - jnp.isinf(total).astype(jnp.int32)) * (reach * 5 // 8)
     scale = _power_of_two(shift, dtype)
-    total = lax.cond(_anywhere(shift != 0), lambda: scaled_sum(scale), lambda: total)
+    total = lax.cond(batch_max((shift != 0).any()), lambda: scaled_sum(scale), lambda: total)
     root = jnp.sqrt(total)
     mantissa, exponent = split(root)
     return root / scale, Split(mantissa, exponent - shift)
@@ -108,15 +108,6 @@ def shrinkage(norm: Split, limit: jax.Array, times: int = 1) -> Shrinkage:
 def shrink_to_norm(x: jax.Array, limit: ArrayLike, axes: Axes, times: int = 1) -> jax.Array:
     norm, parts = l2_norm([x], axes)
     return shrinkage(parts, jnp.asarray(limit, norm.dtype), times).apply(x)
-
-
-@jax.custom_batching.custom_vmap
-def _anywhere(flags: jax.Array) -> jax.Array:
-    """One answer for a whole batch. Otherwise a `cond` runs both branches, and fails on shards."""
-    return flags.any()
-
-
-_anywhere.def_vmap(lambda size, batched, flags: (_anywhere(flags), False))
 
 
 def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:

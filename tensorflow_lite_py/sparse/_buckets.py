@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import kernels
+from .._arrays import batch_max
 from ._keys import PADDING_WORD, hash_ids, is_padding
-from ._loops import for_all
 
 _WAY_BITS, _SEED = 5, 0x766F6361  # stored tables depend on these
 WAYS = 2**_WAY_BITS
@@ -84,7 +84,7 @@ def insert(
 
     nothing = jnp.full_like(queue, -1)
     start = queue[:size], jnp.full_like(queue[0], size), table, nothing, nothing
-    return lax.while_loop(lambda state: for_all(state[0][0] < count), turn, start)[2:]
+    return lax.while_loop(lambda state: batch_max(state[0][0] < count), turn, start)[2:]
 
 
 def remove(table: Buckets, rows: jax.Array) -> Buckets:

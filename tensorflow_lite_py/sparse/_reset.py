@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from .. import kernels
 from .._arrays import PyTree, as_ids, as_values, concrete, is_compiling
 from .._jaxprs import Traced, trace
-from ._loops import set_in_parts
+from ._in_parts import set_in_parts
 from ._some_rows import NotByRowsError, SomeRows
 
 Named = Sequence[tuple[KeyPath, Any]]  # a tree's leaves, each with its path

@@ -12,11 +12,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import PyTree, as_size, as_values, promoting
+from .._arrays import PyTree, as_size, as_values, batch_max, promoting
 from . import _buckets
 from ._buckets import Buckets
 from ._keys import PADDING_WORD, as_keys, is_padding
-from ._loops import for_all
 from ._rehashing import sources_in
 from ._reset import grown
 
@@ -184,7 +183,7 @@ def _admit(
         return jnp.maximum(rows, added), fresh, table, candidates
 
     if len(keys):  # a loop of one turn or none, because XLA may copy what goes through a `cond`
-        result = jax.lax.fori_loop(0, for_all(is_new.any().astype(jnp.int32)), admit, result)
+        result = jax.lax.fori_loop(0, batch_max(is_new.any().astype(jnp.int32)), admit, result)
     return *result[:2], VocabularyState(step, *result[2:])
 
 

@@ -1,4 +1,4 @@
-"""Loops that carry a table, and take only as many turns as the batch at hand needs."""
+"""Writes rows in a loop that takes only as many turns as the batch at hand needs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,19 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import kernels
-from .._arrays import vary_alike
-
-
-@jax.custom_batching.custom_vmap
-def for_all(turns: jax.Array) -> jax.Array:
-    """Under `vmap`, the most that any member needs, so a spare turn must change nothing.
-
-    Otherwise each turn would choose between the whole new table and the whole old one.
-    """
-    return turns
-
-
-for_all.def_vmap(lambda _, __, turns: (for_all(turns.max(0, initial=0)), False))
+from .._arrays import batch_max, vary_alike
 
 
 def set_in_parts(
@@ -40,7 +28,9 @@ def set_in_parts(
 
     @jax.custom_jvp
     def needed(table: jax.Array, parts: jax.Array, consts: Any) -> jax.Array:
-        return write(for_all((parts[:, 0] < len(table)).sum(dtype=jnp.int32)), table, parts, consts)
+        return write(
+            batch_max((parts[:, 0] < len(table)).sum(dtype=jnp.int32)), table, parts, consts
+        )
 
     # Only a loop of a fixed length can be run backwards.
     needed.defjvp(partial(jax.jvp, partial(write, len(parts))))
