@@ -22,7 +22,8 @@ def numbers_of(ids: Any) -> np.ndarray:
         return _of_arrow(column)
     if _kind(ids) in "iu":
         return _of_integers(ids)
-    column = ids.array if hasattr(type(ids), "array") else ids  # what a pandas Series holds
+    is_extension = not isinstance(getattr(ids, "dtype", None), np.dtype)
+    column = getattr(ids, "array", ids) if is_extension else None  # what a pandas Series holds
     if type(column).__name__ == "IntegerArray":  # its public methods would make three copies
         return _of_integers(column._data, column._mask)
     if type(column).__name__ == "Categorical":

@@ -17,7 +17,7 @@ from jax.core import Atom, ShapedArray
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from .. import kernels
-from .._arrays import promoting
+from .._arrays import promoting, vary_alike
 from .._jaxprs import AnyJaxpr, avals_of, opened
 from .._primitives import CALLS, CUSTOM_CALLS, RELABELS
 
@@ -199,7 +199,7 @@ def _is_row_by_row(eqn: JaxprEqn, given: list[_RowAxis | None], made: _RowAxis) 
 def _bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[jax.Array]:
     """Runs the op with no sharding, since every device has to write every row."""
     params = eqn.params | {key: None for key in eqn.params if key.endswith("sharding")} | changes
-    result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
+    result = eqn.primitive.bind(*vary_alike(*operands), **eqn.primitive.get_bind_params(params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
 

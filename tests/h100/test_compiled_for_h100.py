@@ -98,6 +98,20 @@ def test_a_step_copies_no_table_and_no_two_threads_write_one_row(compile_for_h10
     assert_in_place(program, mib=48 if name == "bags" else 16)
 
 
+def test_admission_and_resets_copy_no_table(compile_for_h100):
+    def start(rows):
+        table = jax.random.normal(jax.random.key(0), (rows, WIDTH))
+        return table, ADAGRAD.init(table)
+
+    def admit(words, trained, keys):
+        ids, fresh, words = vocabulary.update(words, keys)
+        return words, tfl.reset_rows(trained, fresh, start), ids
+
+    vocabulary = tfl.Vocabulary(HEIGHT, min_count=2)
+    state = jax.eval_shape(lambda: (vocabulary.init(), start(HEIGHT)))
+    assert_in_place(compile_for_h100(admit, *state, struct(4096, 2, dtype=jnp.uint32)), mib=3)
+
+
 def kernels_of(program):
     """For each kernel that a call launches, the bytes of its results; none for a write in place."""
     entry = program.as_text().partition("\nENTRY")[2]

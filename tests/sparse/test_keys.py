@@ -179,6 +179,7 @@ def test_a_gap_in_a_column_is_padding_and_costs_the_others_no_digit(column):
         pd.DataFrame({"a": pd.array([BIG, None], "Int64"), "dtype": np.uint64([2**63 + 1, 7])}),
         pd.DataFrame({"a": pd.Categorical([BIG, None]), "b": np.uint64([2**63 + 1, 7])}),
         pa.array([[BIG, 2**63 + 1], [None, 7]], pa.list_(pa.uint64(), 2)),
+        np.ma.array(np.uint64([[BIG, 0], [2**63 + 1, 7]]), mask=[[0, 1], [0, 0]]).T,
         pa.table({"a": [BIG, None], "b": np.uint64([2**63 + 1, 7])}),
         [np.ma.array(np.uint64([BIG, 2**63 + 1])), np.ma.array([5, 7], mask=[True, False])],
         [memoryview(np.uint64([BIG, 2**63 + 1])), pa.array([None, 7])],

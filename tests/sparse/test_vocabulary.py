@@ -232,6 +232,21 @@ def test_a_split_batch_and_table_give_one_devices_result():
     assert_close(trained(*jax.device_put(whole, NamedSharding(mesh, P("i")))), trained(*whole))
 
 
+def test_each_device_may_have_a_vocabulary_of_its_own():
+    def admit(keys):
+        ids, fresh, _ = vocabulary.update(vocabulary.init(), keys)
+        key = jax.random.key(keys[0, 0])
+        return ids, tfl.reset_rows(
+            jnp.zeros(100), fresh, lambda n: jnp.arange(n) + jax.random.normal(key, (n,))
+        )
+
+    vocabulary, mesh = tfl.Vocabulary(100, min_count=2), jax.make_mesh((2,), ("i",))
+    keys = tfl.id_keys(["a", "b", "a", "b", "b", None])
+    each = jax.jit(jax.shard_map(admit, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
+    expected = map(np.concatenate, zip(*map(admit, np.split(keys, 2)), strict=True))
+    assert_close(each(jax.device_put(keys, NamedSharding(mesh, P("i")))), tuple(expected))
+
+
 def test_it_maps_exports_and_takes_an_empty_batch():
     vocabulary, keys = tfl.Vocabulary(40), tfl.id_keys([["a", "b"], ["c", "a"]])
     ids, _, states = jax.vmap(partial(vocabulary.update, vocabulary.init()))(keys)
