@@ -1,10 +1,9 @@
 """Saves and restores state by name. docs/eager-checkpoints.md gives the format."""
 
-import json
-from typing import Any
+from collections import Counter
+from concurrent.futures import Future
 
 import jax
-import numpy as np
 
 from ..._arrays import PyTree
 from .._names import path_name
@@ -12,14 +11,16 @@ from ..variables import _tracing
 from ..variables._access import peek
 from ..variables._cell import locked
 from ..variables._variable import assign_all, cell_of, cells_of, is_variable
+from . import _background as background
 from . import _commits as commits
 from . import _errors as errors
 from . import _folders as folders
+from . import _following as following
+from . import _manifests as manifests
+from . import _reading as reading
 from . import _storage as storage
-from ._checksums import checksums
+from . import _writing as writing
 from ._entries import (
-    Entries,
-    Saved,
     check_match,
     check_same_training,
     description,
@@ -27,16 +28,20 @@ from ._entries import (
     holds_variables,
     trained_by,
 )
-from ._folders import MANIFEST, Directory
-from ._leaves import check_savable, like, savable
-from ._processes import on_first_process
-
-_FORMATS = 1, 2
+from ._folders import Directory
+from ._leaves import Held, check_savable, like
+from ._processes import Team
 
 
 def save_checkpoint(
-    directory: Directory, step: int, state: PyTree, *, keep: int | None = None
-) -> None:
+    directory: Directory,
+    step: int,
+    state: PyTree,
+    *,
+    keep: int | None = None,
+    incremental: bool = False,
+    wait: bool = True,
+) -> Future[None] | None:
     """Writes `state` to `directory/<step>`, whole or not at all. Every process must call it.
 
     Args:
@@ -45,27 +50,58 @@ def save_checkpoint(
             `FileExistsError`.
         state: a pytree of arrays, numbers, Variables, Optimizers, StreamingMetrics and
             VariableStores. Each value is named by its path in the tree.
-        keep: once this step is whole, delete all that come before it but the last `keep - 1`.
-            By default none is deleted.
+        keep: once this step is whole, delete all that come before it but the last `keep - 1`,
+            and those that they build on. By default none is deleted.
+        incremental: write only the rows that differ from the step before. The step then needs
+            that one. After 16 in a row, one is written whole.
+        wait: if False, copy `state` to the host, and write it in the background. The next save
+            waits for that, and so does the program's exit.
+
+    Returns:
+        None, or with `wait=False` a `Future`, as soon as `state` may be changed or donated. A
+        failure is raised by its `result()`, or else by the next save, or at exit.
 
     >>> tfl.save_checkpoint("run", 7, {"weights": jnp.ones(2)})
     """
-    storage.orbax()
+    storage.tensorstore()
     path, entries = folders.step_path(directory, step), entries_of(state)
     keep = None if keep is None else folders.as_count(keep, "keep", least=1)
     for name, leaf in entries.items():
         check_savable(name, leaf)
-    # Ctrl-C waits too: Orbax's threads would go on writing, under the next save.
+    background.raise_any_failure()
+    described = [{"name": name, **description(x)} for name, x in entries.items()]
+    facts, team = {"entries": described, "trains": trained_by(state, entries)}, Team()
+
+    def write() -> None:
+        try:
+            with commit.draft() as draft, errors.writing(path):
+                chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
+                writing.write(draft, facts, values, chain, team)
+        finally:
+            values.clear()  # a traceback would keep the copy, or stop a step from donating
+
+    # Ctrl-C waits too: the threads would go on writing, under the next save.
     with locked(cells_of(filter(is_variable, entries.values()))), _tracing.under(_tracing.EAGER):
-        values = [peek(cell_of(x)) if is_variable(x) else x for x in entries.values()]
-        arrays = {str(i): savable(x) for i, x in enumerate(values) if np.size(x)}
-        with commits.committing(path, keep) as draft, errors.writing(path):
-            storage.write(draft, _manifest(state, entries, arrays), arrays)
-    commits.note_return(path)
+        values = [Held.of(peek(cell_of(x)) if is_variable(x) else x) for x in entries.values()]
+        commit = commits.Commit(path, keep, team)
+        if wait:
+            write()
+        else:
+            values = [x.copy() for x in values]
+    if not wait:
+        return background.start(path, write, commit.note_return)
+    commit.note_return()
+    return None
 
 
 def restore_checkpoint(
-    directory: Directory, state: PyTree, step: int | None = None, *, partial: bool = False
+    directory: Directory,
+    state: PyTree,
+    step: int | None = None,
+    *,
+    partial: bool = False,
+    since: int | None = None,
+    donate: bool = False,
 ) -> PyTree:
     """Reads a checkpoint into `state`, which says what to expect and where to put it.
 
@@ -79,6 +115,10 @@ def restore_checkpoint(
         partial: let the checkpoint hold more names than `state`, and let a table in `state` be
             taller than the saved one. Its further rows keep their values. Saved rows keep their
             numbers, so go on giving `hash_ids` and `interleave_ids` the `rows` that they had.
+        since: the step that `state` holds, so that only the rows changed after it are read. A
+            `state` that is not that step raises.
+        donate: with `since`, write those rows into the arrays of `state`, and not into copies. Use
+            only the result from then on. Variables are always copied.
 
     Returns:
         `state` with its arrays and numbers replaced, each sharded like the leaf it replaces, which
@@ -89,32 +129,40 @@ def restore_checkpoint(
     >>> tfl.restore_checkpoint("run", {"weights": jnp.zeros(2)})["weights"].tolist()
     [1.0, 1.0]
     """
-    storage.orbax()
-    entries = entries_of(state)
+    storage.tensorstore()
+    entries, root = entries_of(state), folders.local_path(directory)
     step = None if step is None else folders.as_count(step, "step", least=0)
-    number, is_last = on_first_process(lambda: _find(directory, step))
-    folder = folders.folder_of(path := folders.step_path(directory, number))
-    with errors.reading(path):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version, trains = manifest["format"], dict(manifest.get("trains", {}))
-    if version not in _FORMATS:
-        raise ValueError(
-            f"{path} has checkpoint format {version}, and this version reads up to format "
-            f"{_FORMATS[-1]}. Upgrade tensorflow_lite_py."
-        )
-    with errors.reading(path):
-        saved = {x["name"]: Saved.of(i, x, version) for i, x in enumerate(manifest["entries"])}
+    if since is not None:
+        since = folders.as_count(since, "since", least=0)
+        for name, leaf in entries.items():
+            check_savable(name, leaf)
+    elif donate:
+        raise ValueError("donate needs since. To spare memory, restore into ShapeDtypeStructs.")
+    background.wait(root)
+    team = Team()
+    number, is_last = team.first(lambda: _find(directory, step, since))
+    with errors.reading(path := root / str(number), team):
+        manifest = team.first(lambda: manifests.load(path))
+        saved, trains = manifest.entries, dict(manifest.facts.get("trains", {}))
     check_match(saved, entries, path, partial)
     check_same_training(trains, trained_by(state, entries))
+    variables = {name: x for name, x in entries.items() if is_variable(x)}
     with _tracing.under(_tracing.EAGER):
-        with errors.reading(path):
-            arrays = storage.read(folder, saved, entries)
-        values = {
-            name: like(leaf, arrays.get(name), saved[name].shape) for name, leaf in entries.items()
-        }
-        variables = {name: x for name, x in entries.items() if is_variable(x)}
+        old = {} if since is None else entries | {name: x.value for name, x in variables.items()}
+        changes = {} if since is None else following.changes_since(since, manifest, old, team)
+        with errors.reading(path, team):
+            arrays = reading.read(
+                manifest, {x: entries[x] for x in entries if x not in changes}, team
+            )
+        uses = Counter(map(id, old.values()))
+        for name, patches in changes.items():  # only now that nothing more can be found wrong
+            is_spare = donate and name not in variables and uses[id(old[name])] == 1
+            arrays[name] = following.patched(old[name], patches, is_spare)
+        values = {name: like(x, arrays.get(name), saved[name].shape) for name, x in entries.items()}
         assign_all(list(variables.values()), [values[name] for name in variables])
-    commits.note_restore(path.parent, is_last)
+    for name in entries.keys() - variables.keys():
+        following.remember(values[name], saved[name])
+    commits.note_restore(root, is_last)
     return jax.tree.map_with_path(
         lambda path, leaf: leaf if holds_variables(leaf) else values[path_name(path)],
         state,
@@ -122,21 +170,13 @@ def restore_checkpoint(
     )
 
 
-def _manifest(state: PyTree, entries: Entries, arrays: Entries) -> dict[str, Any]:
-    sums = dict(zip(arrays, checksums(list(arrays.values())), strict=True))
-    described = [
-        {"name": name, **description(x), "checksum": f"{sums.get(str(i), 0):016x}"}
-        for i, (name, x) in enumerate(entries.items())
-    ]
-    return {"format": _FORMATS[-1], "entries": described, "trains": trained_by(state, entries)}
-
-
-def _find(directory: Directory, step: int | None) -> tuple[int, bool]:
+def _find(directory: Directory, step: int | None, since: int | None) -> tuple[int, bool]:
     """The step to restore, and whether it is the last."""
-    numbers = [x.number for x in folders.steps_in(folders.local_path(directory))]
-    if numbers and step in (None, numbers[-1]):
-        return numbers[-1], True
-    if step in numbers:
-        return step, False
-    which = "checkpoint" if step is None else f"checkpoint of step {step}"
-    raise FileNotFoundError(f"{directory} holds no whole {which}. See tfl.latest_checkpoint.")
+    steps = folders.steps_in(folders.local_path(directory))
+    numbers = [x.number for x in steps]
+    if not numbers or step not in (None, *numbers):
+        which = "checkpoint" if step is None else f"checkpoint of step {step}"
+        raise FileNotFoundError(f"{directory} holds no whole {which}. See tfl.latest_checkpoint.")
+    if since and since > max(numbers) and not steps[-1].rollbacks:
+        raise ValueError(f"state is not step {since}: {directory} has reached only {max(numbers)}.")
+    return numbers[-1] if step is None else step, step in (None, numbers[-1])

@@ -13,11 +13,13 @@ from pathlib import Path
 import jax
 
 from . import _drafts as drafts
+from . import _manifests as manifests
 from ._folders import ROLLBACKS, SavedStep, contents, folder_of, has_manifest, names_in, steps_in
-from ._processes import on_first_process
+from ._processes import Team, in_threads
 
 # Directories from which this process has restored an earlier step than the last, and not yet saved.
 _ROLLED_BACK: set[Path] = set()
+_DAMAGED: set[Path] = set()  # those in which it has met damage, and not yet saved
 
 
 class _ThisThread(threading.local):
@@ -29,55 +31,87 @@ class _ThisThread(threading.local):
 _thread = _ThisThread()
 
 
-@contextlib.contextmanager
-def committing(path: Path, keep: int | None) -> Iterator[Path]:
-    """A folder for all processes to write in. If the block succeeds, it becomes the step `path`."""
-    draft = path.with_name(on_first_process(lambda: _begin(path).name))
-    drafts.in_use.add(draft)
-    try:
-        yield draft
-        on_first_process(lambda: _finish(draft, path, keep))
-    finally:
-        drafts.in_use.remove(draft)
-        if jax.process_index() == 0:
-            drafts.clear_abandoned(path.parent)
+class Commit:
+    """One save's way to the step `path`. Another thread may finish what the caller's begins."""
 
+    def __init__(self, path: Path, keep: int | None, team: Team) -> None:
+        self._path, self._keep, self._team, self._unreported = path, keep, team, _thread.unreported
+        self._draft = path.with_name(team.first(self._begin))
 
-def note_return(path: Path) -> None:
-    _thread.unreported.discard(path)
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Path]:
+        """A folder for all processes to write in. If the block succeeds, it becomes the step."""
+        drafts.in_use.add(self._draft)
+        try:
+            yield self._draft
+            self._team.first(self._finish)
+        finally:
+            drafts.in_use.remove(self._draft)
+            if jax.process_index() == 0:
+                drafts.clear_abandoned(self._path.parent)
+
+    def parent(self) -> Path | None:
+        """The step to build on. It has a lower number, since a rollback deletes higher ones."""
+        root, number = self._path.parent, int(self._path.name)
+        earlier = [x.number for x in steps_in(root) if x.is_whole and x.number < number]
+        return root / str(earlier[-1]) if earlier and root not in _DAMAGED else None
+
+    def note_return(self) -> None:
+        self._unreported.discard(self._path)
+
+    def _begin(self) -> str:
+        path = self._path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        drafts.clear_abandoned(path.parent)  # first, because this save may need the room
+        if path.name in names_in(path.parent) and path not in self._unreported:
+            raise _already_saved(path)
+        return drafts.new_name(path).name
+
+    def _finish(self) -> None:
+        path, draft = self._path, self._draft
+        root, step = path.parent, _place_of(path)
+        if step.rollbacks:
+            (draft / f"{ROLLBACKS}{step.rollbacks}").touch()
+        in_threads(_flush, [*contents(draft), draft])
+        if not has_manifest(draft) or not _needs(draft) <= names_in(root):
+            raise FileNotFoundError(
+                f"{draft}, or a step that it builds on, was deleted while it was being written. "
+                "Save again."
+            )
+        if path in self._unreported:
+            _withdraw(path)
+            self._unreported.remove(path)
+        _take_name(draft, path)
+        self._unreported.add(path)
+        _ROLLED_BACK.discard(root)
+        _DAMAGED.discard(root)
+        _flush(root)  # before anything older is deleted
+        if self._keep:
+            _delete_before(step, root, self._keep)
 
 
 def note_restore(root: Path, is_last: bool) -> None:
     (_ROLLED_BACK.discard if is_last else _ROLLED_BACK.add)(root)
 
 
-def _begin(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    drafts.clear_abandoned(path.parent)  # first, because this save may need the room
-    if path.name in names_in(path.parent) and path not in _thread.unreported:
-        raise _already_saved(path)
-    return drafts.new_name(path)
+def note_damage(root: Path) -> None:
+    _DAMAGED.add(root)
 
 
-def _finish(draft: Path, path: Path, keep: int | None) -> None:
-    root, step = path.parent, _place_of(path)
-    if step.rollbacks:
-        (draft / f"{ROLLBACKS}{step.rollbacks}").touch()
-    _flush(*contents(draft), draft)
-    if not has_manifest(draft):
-        raise FileNotFoundError(f"{draft} was deleted while it was being written. Save again.")
-    if path in _thread.unreported:
-        _withdraw(path)
-        _thread.unreported.remove(path)
-    _take_name(draft, path)
-    _thread.unreported.add(path)
-    _ROLLED_BACK.discard(root)
-    _flush(root)  # before anything older is deleted
-    if keep:
-        # Later steps are another run's, or another saver's, so they neither count nor go.
-        earlier = [x for x in reversed(steps_in(root)) if x.is_whole and x < step]
-        for old in earlier[keep - 1 :]:
-            _withdraw(root / str(old.number))
+def _delete_before(step: SavedStep, root: Path, keep: int) -> None:
+    """Later steps are another run's, or another saver's, so they neither count nor go."""
+    steps = [x for x in reversed(steps_in(root)) if x.is_whole]
+    if old := [x for x in steps if x < step][keep - 1 :]:
+        needed = set().union(*(_needs(root / str(x.number)) for x in steps if x not in old))
+        for name in (str(x.number) for x in old):  # the last first, so that a kill breaks no chain
+            if name not in needed:
+                _withdraw(root / name)
+
+
+def _needs(path: Path) -> set[str]:
+    with contextlib.suppress(*manifests.UNREADABLE):
+        return set(map(str, manifests.load(path).needs))
+    return set()
 
 
 def _place_of(path: Path) -> SavedStep:
@@ -125,9 +159,9 @@ def _withdraw(path: Path) -> None:
                 drafts.erase(path)
 
 
-def _flush(*paths: Path) -> None:
-    """Orbax leaves its small files in the page cache, where a power cut would lose them."""
-    for path in paths if os.name == "posix" else ():
+def _flush(path: Path) -> None:
+    """A power cut would lose what is only in the page cache."""
+    if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

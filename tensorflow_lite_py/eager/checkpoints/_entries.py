@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,20 +16,9 @@ from ..variables._access import is_eager
 from ..variables._keras import refuse_keras
 from ..variables._variable import Variable, is_variable
 from ._leaves import jax_can_hold, stays_on_host
+from ._manifests import Saved
 
 Entries = dict[str, Any]  # Variables, arrays and numbers, by name
-
-
-class Saved(NamedTuple):
-    key: str  # among Orbax's arrays
-    shape: tuple[int, ...]
-    dtype: str
-    checksum: int | None
-
-    @classmethod
-    def of(cls, position: int, entry: dict[str, Any], version: int) -> "Saved":
-        checksum = int(entry["checksum"], 16) if version > 1 else None
-        return cls(str(position), tuple(entry["shape"]), entry["dtype"], checksum)
 
 
 def holds_variables(leaf: object) -> bool:

@@ -9,10 +9,14 @@ from pathlib import Path
 
 import jax
 
-from ._folders import contents, folder_of, step_at
+from ._commits import note_damage
+from ._folders import step_at
+from ._manifests import LaterFormatError
+from ._processes import Team
+from ._reading import last_sound_step
 
 _SIGNS_OF_DAMAGE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR
-_NEVER_DAMAGE = MemoryError, ImportError, jax.errors.JaxRuntimeError
+_NEVER_DAMAGE = MemoryError, ImportError, LaterFormatError, jax.errors.JaxRuntimeError
 
 
 @contextlib.contextmanager
@@ -25,32 +29,30 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, team: Team) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         _raise_if_of_the_system(error, path)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            contents(folder_of(path))  # Orbax takes a folder that it may not open for an empty one
-        if step_at(path) is None:
+        if team.first(lambda: step_at(path)) is None:
             raise FileNotFoundError(
                 f"{path} was deleted while it was being read, so nothing was restored. Restore a "
                 "later step, and save with a larger keep."
             ) from error
+        note_damage(path.parent)
+        sound = team.first(lambda: last_sound_step(path.parent))
+        advice = "No step there is whole" if sound is None else f"Step {sound} is whole"
         raise ValueError(
-            f"{path} is damaged, so nothing was restored. Restore an earlier step, or another copy "
-            f"of this one. The cause: {error!r}"
+            f"{path} is damaged, or a step that it builds on is, so nothing was restored. "
+            f"{advice}. The cause: {error}"
         ) from error
 
 
 def _raise_if_of_the_system(error: Exception, path: Path) -> None:
-    """Orbax wraps errors in plain Exceptions, and TensorStore gives the system's code as text."""
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, _NEVER_DAMAGE) or "can't start new thread" in str(cause):
-            raise cause
-        quoted = re.search(r"os_error_code='(\d+)'", str(cause))
-        code = int(quoted[1]) if quoted else getattr(cause, "errno", None)
-        if code and code not in _SIGNS_OF_DAMAGE:
-            raise OSError(code, os.strerror(code), str(path)) from error
-        cause = cause.__cause__
+    """TensorStore gives the system's code as text."""
+    if isinstance(error, _NEVER_DAMAGE) or "can't start new thread" in str(error):
+        raise error
+    quoted = re.search(r"os_error_code='(\d+)'", str(error))
+    code = int(quoted[1]) if quoted else getattr(error, "errno", None)
+    if code and code not in _SIGNS_OF_DAMAGE:
+        raise OSError(code, os.strerror(code), str(path)) from error

@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from . import _background as background
+
 Directory = str | os.PathLike[str]
 
 MANIFEST = "manifest/metadata"
@@ -27,7 +29,8 @@ class SavedStep(NamedTuple):
 def latest_checkpoint(directory: Directory) -> int | None:
     """Finds the last whole checkpoint.
 
-    It warns if resuming from there would pass over a later, broken one, or over TensorFlow's.
+    It waits for this process's saves to `directory`. It warns if resuming from there would pass
+    over a later, broken one, or over TensorFlow's.
 
     Args:
         directory: as given to `save_checkpoint`. It need not exist.
@@ -38,7 +41,8 @@ def latest_checkpoint(directory: Directory) -> int | None:
     >>> print(tfl.latest_checkpoint("new-run"))
     None
     """
-    steps = steps_in(root := local_path(directory))
+    background.wait(root := local_path(directory))
+    steps = steps_in(root)
     if steps and not steps[-1].is_whole:
         warnings.warn(
             f"Step {steps[-1].number} in {directory} has lost its {MANIFEST}.", stacklevel=2

@@ -1,21 +1,26 @@
-"""Turns a state's leaves into arrays that Orbax stores whole, and those back into leaves."""
+"""Turns a state's leaves into arrays that TensorStore stores whole, and those back into leaves."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..variables._variable import cell_of, is_variable
+from . import _boxes as boxes
+from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, within
+from ._processes import in_threads
+from ._storage import tensorstore
 
 _MOST_AXES = 32  # TensorStore's limit
+# With less, fingerprints would take over an eighth of the room, or a file for little gain.
+_LEAST_ROW_BYTES, _LEAST_ELEMENTS = 64, 2**14
 
 
 def check_savable(name: str, leaf: Any) -> None:
-    import tensorstore
-
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError(f"{name!r} is a ShapeDtypeStruct, which has no values to save.")
+        raise TypeError(f"{name!r} is a ShapeDtypeStruct, which has no values.")
     if isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
         raise ValueError(f"{name!r} does not fit 64 bits. Save it as an array of its words.")
     if isinstance(leaf, int | float) or is_key(leaf) or 0 in leaf.shape:
@@ -23,7 +28,7 @@ def check_savable(name: str, leaf: Any) -> None:
     if len(leaf.shape) > _MOST_AXES:
         raise ValueError(f"{name!r} has more than {_MOST_AXES} axes. Reshape it.")
     try:
-        tensorstore.dtype(leaf.dtype.name)
+        tensorstore().dtype(leaf.dtype.name)
     except ValueError:
         raise TypeError(
             f"{name!r} is of dtype {leaf.dtype}, which a checkpoint cannot hold. Cast it to a "
@@ -31,15 +36,80 @@ def check_savable(name: str, leaf: Any) -> None:
         ) from None
 
 
-def savable(value: Any) -> Any:
-    value = jax.random.key_data(value) if is_key(value) else value
-    # Orbax takes an array of one process alone only from the host; process 0's is saved.
-    is_global = isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
-    if is_global and (jax.process_count() == 1 or not value.is_fully_addressable):
-        return value
-    value = np.asarray(value)
+class Held(NamedTuple):
+    """What this process holds of a value, in NumPy. On a CPU, that takes no copy."""
+
+    shape: Shape
+    dtype: np.dtype
+    shard_shape: Shape
+    shards: dict[Box, np.ndarray]
+
+    @classmethod
+    def of(cls, value: Any, with_replicas: bool = False) -> "Held":
+        """Of a value that is local to each process, process 0's is the first replica."""
+        value = jax.random.key_data(value) if is_key(value) else value
+        is_first = with_replicas or jax.process_index() == 0
+        if not isinstance(value, jax.Array):
+            value = np.asarray(value)
+            shards = {all_of(value.shape): value} if is_first else {}
+            return cls(value.shape, value.dtype.newbyteorder("="), value.shape, shards)
+        shards = {
+            box_at(x.index, value.shape): np.asarray(x.data)
+            for x in value.addressable_shards
+            if (with_replicas or x.replica_id == 0) and (is_first or not value.is_fully_addressable)
+        }
+        return cls(value.shape, value.dtype, value.sharding.shard_shape(value.shape), shards)
+
+    @property
+    def axes(self) -> int:
+        return row_axes(self.shape)
+
+    @property
+    def chunk(self) -> Shape:
+        is_narrow = math.prod(self.shard_shape[self.axes :]) < 8  # each row takes working memory
+        return chunk_of(self.shard_shape, self.axes, boxes.BLOCK // (8 if is_narrow else 1))
+
+    @property
+    def has_prints(self) -> bool:
+        row = self.shape[self.axes :]
+        is_wide = math.prod(row) * self.dtype.itemsize >= _LEAST_ROW_BYTES
+        is_split = row != self.shard_shape[self.axes :]
+        return is_wide and not is_split and math.prod(self.shape) >= _LEAST_ELEMENTS
+
+    def blocks(self) -> list[tuple[Box, Box]]:
+        """Each shard's box, with each block of it."""
+        return [(box, x) for box in self.shards if all(box) for x in cut(box, self.chunk)]
+
+    def read(self, box: Box, block: Box) -> np.ndarray:
+        return plain(self.shards[box][within(box, block)])
+
+    def copy(self) -> "Held":
+        """One that no step can donate or change."""
+        shards = {box: empty(self.shard_shape, self.dtype) for box in self.shards}
+        in_threads(lambda x: np.copyto(shards[x[0]][within(*x)], self.read(*x)), self.blocks())
+        return self._replace(shards=shards)
+
+
+def plain(block: np.ndarray) -> np.ndarray:
+    """With one pattern of bits for each value, as TensorStore gives it back."""
+    block = np.asarray(block, block.dtype.newbyteorder("="))
+    if block.dtype in (jnp.int2, jnp.int4):  # the spare bits of their bytes may hold anything
+        return block.astype(np.int8).astype(block.dtype)
     # NumPy takes any byte but 0 for True. TensorStore writes it, and then refuses to read it.
-    return np.asarray(value.view(np.uint8) != 0) if value.dtype == bool else value
+    return np.asarray(block.view(np.uint8) != 0) if block.dtype == bool else block
+
+
+def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Aligned, so that JAX takes it over on a CPU without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def joined(shards: dict[Box, np.ndarray], shape: Shape, sharding: Any) -> Any:
+    if sharding is None or len(sharding.device_set) == 1:
+        return shards[all_of(shape)]
+    return jax.make_array_from_callback(shape, sharding, lambda x: shards[box_at(x, shape)])
 
 
 def is_key(leaf: object) -> bool:
@@ -59,7 +129,7 @@ def jax_can_hold(leaf: Any) -> bool:
 
 
 def stored_type(leaf: Any) -> Any:
-    """The shape and dtype that Orbax sees."""
+    """The shape and dtype that are stored."""
     if is_key(leaf):
         return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
     return leaf
@@ -76,12 +146,12 @@ def sharding_of(leaf: object) -> jax.sharding.Sharding | None:
 
 
 def like(leaf: Any, value: Any, saved_shape: tuple[int, ...]) -> Any:
-    """What Orbax read, as the kind of thing that `leaf` is."""
+    """What was read, as the kind of thing that `leaf` is."""
     if isinstance(leaf, int | float):
         return type(leaf)(value.item())
     if leaf.shape != saved_shape:
         value = _over_first_rows(leaf, value, saved_shape[0])
-    elif value is None:  # Orbax stores no empty array
+    elif value is None:  # no empty array is stored
         value = np.zeros((stored := stored_type(leaf)).shape, stored.dtype)
     if stays_on_host(leaf):
         value = np.asarray(value, leaf.dtype)

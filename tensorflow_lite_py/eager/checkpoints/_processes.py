@@ -1,30 +1,56 @@
-"""Lets one process decide for all, so that they agree about a directory that others may change."""
+"""Shares work among a process's threads, and its outcome among a job's processes."""
 
+import itertools
+import os
 import pickle
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 import jax
-import numpy as np
-from jax.experimental.multihost_utils import broadcast_one_to_all
 
 T = TypeVar("T")
 
+_PATIENCE_MS = 7 * 24 * 3600 * 1000  # JAX itself ends a job that has lost a process
+_teams = itertools.count()
 
-def on_first_process(act: Callable[[], T]) -> T:
-    """Every process must call it. Process 0 acts, and all return or raise what it does."""
-    if jax.process_count() == 1:
-        return act()
-    result, error = None, None
-    if jax.process_index() == 0:
+
+def in_threads(act: Callable[..., T], items: Iterable[Any]) -> list[T]:
+    """Some threads wait for the disk. None sees the caller's mesh, or its other JAX settings."""
+    with ThreadPoolExecutor(min((os.cpu_count() or 1) + 2, 12)) as pool:
+        return list(pool.map(act, items))
+
+
+class Team:
+    """The processes in one save or restore. All make the same calls, and return or raise alike.
+
+    They talk through JAX's coordinator. A collective in the background could meet a step's.
+    """
+
+    def __init__(self) -> None:
+        self._name, self._round = f"tfl/checkpoints/{next(_teams)}", 0
+
+    def each(self, act: Callable[[], T]) -> list[T]:
+        """What `act` returns in each process."""
+        if jax.process_count() == 1:
+            return [act()]
+        from orbax.checkpoint import multihost
+
+        result, error = None, None
         try:
             result = act()
         except Exception as raised:
             error = raised
-    own = np.frombuffer(pickle.dumps((result, error)), np.uint8)
-    size = int(broadcast_one_to_all(np.int32(len(own))))
-    shared = broadcast_one_to_all(np.resize(own, size))
-    outcome, failure = pickle.loads(np.asarray(shared, np.uint8).tobytes())
-    if failure:
-        raise error or failure
-    return outcome
+        client, self._round = multihost.get_jax_distributed_client(), self._round + 1
+        key = f"{self._name}/{self._round}"
+        client.key_value_set_bytes(f"{key}/{jax.process_index():09}", pickle.dumps((result, error)))
+        client.wait_at_barrier(key, _PATIENCE_MS)
+        outcomes = [pickle.loads(x) for _, x in sorted(client.key_value_dir_get_bytes(key))]
+        client.key_value_delete(f"{self._name}/{self._round - 1}")  # all have read that one
+        if failure := error or next((x for _, x in outcomes if x), None):
+            raise failure
+        return [x for x, _ in outcomes]
+
+    def first(self, act: Callable[[], T]) -> T:
+        """Process 0 acts for all, so that they agree about a directory that others may change."""
+        return cast(T, self.each(lambda: None if jax.process_index() else act())[0])

@@ -21,7 +21,8 @@ FORKS = multiprocessing.get_context("fork")
 
 
 def state_of(step, saver=0):
-    return {"table": np.random.default_rng([step, saver]).random(50_000), "step": step}
+    table = np.random.default_rng([step, saver]).random(50_000)
+    return {"table": table, "step": step, "seen": np.arange(100) < step}
 
 
 def flat_bucket(rename):
@@ -78,7 +79,7 @@ def races(root, count, steps):
 
 def keep_saving(run, returned):
     for step in range(1, 1000):
-        tfl.save_checkpoint(run, step, state_of(step), keep=1)
+        tfl.save_checkpoint(run, step, state_of(step), keep=1, incremental=True)
         returned.value = step
 
 

@@ -92,7 +92,7 @@ def test_every_mismatch_is_reported_and_nothing_changes(tmp_path):
 
 def test_a_damaged_checkpoint_changes_nothing(tmp_path):
     tfl.save_checkpoint(tmp_path, 0, [tfl.Variable([1.0]), tfl.Variable([2.0])])
-    for data in (tmp_path / "0" / "arrays").rglob("d/*"):
+    for data in (tmp_path / "0" / "arrays").glob("*/0"):
         data.write_bytes(b"")
     variables = [tfl.Variable([5.0]), tfl.Variable([6.0])]
     with pytest.raises(ValueError, match="is damaged"):
@@ -167,8 +167,8 @@ def test_the_sample_of_each_format_still_opens(version):
 def test_a_later_format_is_refused(tmp_path):
     shutil.copytree(HERE / "checkpoint_format_1", tmp_path, dirs_exist_ok=True)
     manifest = tmp_path / "1" / "manifest" / "metadata"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         tfl.restore_checkpoint(tmp_path, {})
 
 

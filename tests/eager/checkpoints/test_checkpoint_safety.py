@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, Mesh
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.eager.checkpoints import _checksums
 from tests.support import normal
 
 
@@ -30,21 +28,23 @@ def zero_a_block(data, at, _):
 
 
 @pytest.mark.filterwarnings("ignore:Step 1")
-@pytest.mark.parametrize("folder", ["run", "run[1]"])  # Orbax lays these out differently
-def test_damage_is_noticed_or_harmless(tmp_path, folder):
-    state = {"table": np.asarray(normal(0, 4000, 8)), "sums": np.full(900, 0.1), "step": 7}
-    tfl.save_checkpoint(root := tmp_path / folder, 0, jax.tree.map(np.zeros_like, state))
-    tfl.save_checkpoint(root, 1, state)
+@pytest.mark.parametrize("incremental", [False, True])
+def test_damage_is_noticed_or_harmless(tmp_path, incremental):
+    state = {"table": np.asarray(normal(0, 1000, 32)), "sums": np.full(900, 0.1), "step": 7}
+    before = state | {"table": state["table"] * (np.arange(1000) % 3 > 0)[:, None]}
+    before["sums"] = np.where(np.arange(900) % 7, 0.1, 0)
+    tfl.save_checkpoint(root := tmp_path, 0, before)
+    tfl.save_checkpoint(root, 1, state, incremental=incremental)
     files = sorted(p for p in (root / "1").rglob("*") if p.is_file() and p.stat().st_size)
     rng, noticed = np.random.default_rng(0), 0
     damages = [flip_a_bit, zero_a_block, lambda data, at, _: data[:at], None]
-    for trial in range(count := int(os.environ.get("DAMAGES", 48)) // 2):
+    for trial in range(count := int(os.environ.get("DAMAGES", 72)) // 2):
         largest = max(files, key=os.path.getsize)
         file = largest if trial % 3 == 0 else files[rng.integers(len(files))]
         data, damage = file.read_bytes(), damages[trial % 4]
         file.write_bytes(damage(data, rng.integers(len(data)), rng)) if damage else file.unlink()
         try:
-            restored = tfl.restore_checkpoint(root, state)
+            restored = tfl.restore_checkpoint(root, before, since=0 if trial % 5 == 0 else None)
         except ValueError as error:
             assert "nothing was restored" in str(error) or "format" in str(error)
             noticed += 1
@@ -53,17 +53,6 @@ def test_damage_is_noticed_or_harmless(tmp_path, folder):
         file.write_bytes(data)
     print(f"{noticed} of {count} raised, and the others restored the saved values")
     assert noticed >= count // 3
-
-
-@pytest.mark.parametrize("dtype", [bool, np.int8, jnp.bfloat16, np.float32, np.complex64])
-def test_a_checksum_is_its_formula_however_the_array_is_split(dtype, monkeypatch):
-    monkeypatch.setattr(_checksums, "_WORDS_AT_ONCE", 40)
-    array = np.asarray(9 * normal(0, 8, 4, 3)).astype(dtype)
-    words = array.ravel().view(f"u{min(array.itemsize, 4)}").tolist()
-    expected = sum(word * 0x9E3779B97F4A7C15**i for i, word in enumerate(words)) % 2**64
-    mesh = Mesh(np.reshape(jax.devices("cpu"), (4, 2)), ("x", "y"))
-    layouts = [jax.device_put(array, NamedSharding(mesh, p)) for p in (P(), P("x"), P("y", "x"))]
-    assert _checksums.checksums([array, *layouts]) == [expected] * 4
 
 
 @pytest.mark.parametrize(

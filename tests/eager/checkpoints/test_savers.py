@@ -20,13 +20,11 @@ import numpy as np
 import pytest
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.eager.checkpoints import _drafts, _storage
+from tensorflow_lite_py.eager.checkpoints import _drafts, _reading, _writing
 from tests.distribute.two_processes import run_in_two_processes
 from tests.eager.checkpoints.savers import flat_bucket, state_of
 
 HERE = Path(__file__).parent
-# After a failed read, TensorStore's other reads still call back into Orbax's closed event loop.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -60,14 +58,14 @@ def assert_only(run, *steps):
 
 def during_a_save(monkeypatch, event):
     """Runs `event` once, when the next save has written its files and not yet committed them."""
-    write = _storage.write
+    write = _writing.write
 
     def interrupted(folder, *args):
-        monkeypatch.setattr(_storage, "write", write)
+        monkeypatch.setattr(_writing, "write", write)
         write(folder, *args)
         event(folder)
 
-    monkeypatch.setattr(_storage, "write", interrupted)
+    monkeypatch.setattr(_writing, "write", interrupted)
 
 
 def age(folder, seconds):
@@ -234,7 +232,7 @@ def test_the_sample_of_a_bucket_after_a_rollback_still_opens():
 
 def test_a_reader_is_not_misled_by_keep(tmp_path, store, monkeypatch):
     save(tmp_path, 1)
-    listdir, read = os.listdir, _storage.read
+    listdir, read = os.listdir, _reading.read
 
     def outdated(path):
         monkeypatch.setattr(os, "listdir", listdir)
@@ -244,7 +242,7 @@ def test_a_reader_is_not_misled_by_keep(tmp_path, store, monkeypatch):
 
     monkeypatch.setattr(os, "listdir", outdated)
     assert tfl.latest_checkpoint(tmp_path) == 2
-    monkeypatch.setattr(_storage, "read", lambda *args: save(tmp_path, 3, keep=1) or read(*args))
+    monkeypatch.setattr(_reading, "read", lambda *args: save(tmp_path, 3, keep=1) or read(*args))
     with pytest.raises(FileNotFoundError, match="deleted while it was being read"):
         tfl.restore_checkpoint(tmp_path, state_of(0))
 
@@ -281,7 +279,6 @@ def test_a_save_with_no_room_says_so_and_leaves_nothing(tmp_path, store):
     assert_holds(tmp_path, 2)
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("call", ["save", "restore", "latest"])
 def test_too_many_open_files_are_no_damage(tmp_path, call):
     save(tmp_path, 1)
@@ -304,31 +301,15 @@ def test_too_many_open_files_are_no_damage(tmp_path, call):
     assert len(codes) < 10
 
 
-def test_a_folder_that_may_not_be_opened_is_no_damage(tmp_path, monkeypatch):
-    save(tmp_path, 1)
-    (arrays := tmp_path / "1/arrays").rename(tmp_path / "hidden")  # as Orbax sees it
-    arrays.mkdir()
-    scandir = os.scandir
-
-    def refusing(path):  # a mode would not stop root
-        if Path(path) == arrays:
-            raise PermissionError(errno.EACCES, "Permission denied")
-        return scandir(path)
-
-    with monkeypatch.context() as patch, pytest.raises(PermissionError):
-        patch.setattr(os, "scandir", refusing)
-        assert_holds(tmp_path, 1)
-
-
 @pytest.mark.parametrize("code", [errno.ENOMEM, errno.EACCES, errno.EIO, errno.ENOSPC])
-def test_the_systems_errors_are_no_damage_however_they_are_wrapped(tmp_path, monkeypatch, code):
+def test_the_systems_errors_are_no_damage(tmp_path, monkeypatch, code):
     save(tmp_path, 1)
     for cause in OSError(code, "No"), ValueError(f"Error reading file [os_error_code='{code}']"):
 
         def failing(*_, cause=cause):
-            raise Exception("Encountered error while reading array index") from cause
+            raise cause
 
-        monkeypatch.setattr(_storage, "read", failing)
+        monkeypatch.setattr(_reading, "read", failing)
         with pytest.raises(OSError, match=os.strerror(code)):
             assert_holds(tmp_path, 1)
 

@@ -31,7 +31,7 @@ def test_odd_arrays_and_numbers_come_back_as_they_were(tmp_path):
     arrays = [(GRID % 7).astype(dtype) for dtype in dtypes] + WIDE
     arrays += [GRID.T, GRID[::-1, ::2], np.broadcast_to(3.0, (4, 5)), np.array(7, ">u4")]
     arrays += [np.frombuffer(bytes(range(9)), "f4", offset=1), np.zeros((0, 2), ">f4")]
-    arrays += [np.uint8([2, 0]).view(bool)]
+    arrays += [np.uint8([2, 0]).view(bool), np.uint8([0x0F, 0xFF, 0x71]).view(jnp.int4)]
     np.save(tmp_path / "mapped.npy", GRID)
     arrays += [np.load(tmp_path / "mapped.npy", mmap_mode="r")]
     numbers = [2**63 + 1, -(2**63), np.float64(0.1), np.uint64(2**63), np.True_, Phase.MAIN]

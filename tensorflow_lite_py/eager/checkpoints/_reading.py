@@ -1,0 +1,96 @@
+"""Reads a value, block by block, into the one buffer that then holds it."""
+
+import contextlib
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import _manifests as manifests
+from . import _storage as storage
+from ._boxes import Box, all_of, box_at, cut, overlap, shape_of, within
+from ._checksums import share_of, total
+from ._entries import Entries
+from ._folders import steps_in
+from ._leaves import empty, joined, plain, sharding_of, stored_type
+from ._manifests import Manifest, Saved
+from ._processes import Team, in_threads
+from ._storage import ARRAYS, StoredArray
+
+Shares = set[tuple[Box, int]]  # of a checksum. A box that several processes hold counts once.
+
+
+def read(manifest: Manifest, entries: Entries, team: Team) -> Entries:
+    """The entries that are not empty. On a mesh, a table that has grown is padded."""
+    names = [name for name in entries if 0 not in manifest.entries[name].shape]
+    chain = team.first(manifest.chain) if names else []
+    histories, arrays = {name: manifests.history(chain, name) for name in names}, {}
+
+    def read_own(name: str) -> Shares:
+        arrays[name], shares = _read_leaf(histories[name], entries[name])
+        return shares
+
+    found = team.each(lambda: {name: read_own(name) for name in names})
+    for name, (first, *_) in histories.items():
+        if checksum_of([x[name] for x in found], first.version) != first.checksum:
+            raise ValueError(f"{name!r} in {first.folder} does not match its checksum")
+    return arrays
+
+
+def checksum_of(found: list[Shares], version: int) -> int:
+    return total((share for _, share in set().union(*found)), version)
+
+
+def read_box(history: list[Saved], plane: str, stored: StoredArray, box: Box) -> tuple[Any, int]:
+    """A box of the last step's value, and its share of the first step's checksum."""
+    out, (first, *later) = empty(shape_of(box), stored.dtype), history
+
+    def read_block(block: Box) -> int:
+        stored.read(block, values := out[within(box, block)])
+        values = plain(values) if first.version > 2 else values
+        return share_of(values, block, stored.shape, first) if plane == ARRAYS else 0
+
+    shares = in_threads(read_block, cut(overlap(box, all_of(stored.shape)), stored.chunk))
+    for patch in storage.patches(later, plane, box, stored.dtype):
+        out[*patch.rows, *patch.columns] = patch.values
+    return out, total(shares, first.version)
+
+
+def last_sound_step(root: Path) -> int | None:
+    """Reads the files, but holds only a few blocks at a time."""
+
+    @functools.cache
+    def is_sound(path: Path) -> bool:
+        with contextlib.suppress(Exception):
+            manifest = manifests.load(path)
+            has_links = all(is_sound(x.path) for x in manifest.chain()[1:])
+            return has_links and all(map(_has_sound_files, manifest.entries.values()))
+        return False
+
+    numbers = (step.number for step in reversed(steps_in(root)))
+    return next((x for x in numbers if is_sound(root / str(x))), None)
+
+
+def _has_sound_files(saved: Saved) -> bool:
+    if not saved.is_whole:
+        return all(storage.patch_bytes(saved, x[ARRAYS]) for x in saved.changes["patches"])
+    if not math.prod(saved.shape):
+        return True
+    stored = StoredArray(saved, ARRAYS)
+    blocks = cut(all_of(stored.shape), stored.chunk)
+    shares = in_threads(lambda block: read_box([saved], ARRAYS, stored, block)[1], blocks)
+    return total(shares, saved.version) == saved.checksum
+
+
+def _read_leaf(history: list[Saved], leaf: Any) -> tuple[Any, Shares]:
+    stored, sharding = StoredArray(history[0], ARRAYS), sharding_of(leaf)
+    shape, boxes = stored.shape, {all_of(stored.shape)}
+    if sharding and len(sharding.device_set) > 1:
+        shape = stored_type(leaf).shape
+        boxes = {box_at(x, shape) for x in sharding.addressable_devices_indices_map(shape).values()}
+    shards, shares = zip(*(read_box(history, ARRAYS, stored, box) for box in boxes), strict=True)
+    array = joined(dict(zip(boxes, shards, strict=True)), shape, sharding)
+    return array, set(zip(boxes, shares, strict=True))
