@@ -73,12 +73,9 @@ def save_checkpoint(
     facts, team = {"entries": described, "trains": trained_by(state, entries)}, Team()
 
     def write() -> None:
-        try:
-            with commit.draft() as draft, errors.writing(path):
-                chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
-                writing.write(draft, facts, values, chain, team)
-        finally:
-            values.clear()  # a traceback would keep the copy, or stop a step from donating
+        with commit.draft() as draft, errors.writing(path):
+            chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
+            writing.write(draft, facts, values, chain, team)
 
     # Ctrl-C waits too: the threads would go on writing, under the next save.
     with locked(cells_of(filter(is_variable, entries.values()))), _tracing.under(_tracing.EAGER):
@@ -150,10 +147,9 @@ def restore_checkpoint(
     with _tracing.under(_tracing.EAGER):
         old = {} if since is None else entries | {name: x.value for name, x in variables.items()}
         changes = {} if since is None else following.changes_since(since, manifest, old, team)
+        others = {name: x for name, x in entries.items() if name not in changes}
         with errors.reading(path, team):
-            arrays = reading.read(
-                manifest, {x: entries[x] for x in entries if x not in changes}, team
-            )
+            arrays = reading.read(manifest, others, team)
         uses = Counter(map(id, old.values()))
         for name, patches in changes.items():  # only now that nothing more can be found wrong
             is_spare = donate and name not in variables and uses[id(old[name])] == 1

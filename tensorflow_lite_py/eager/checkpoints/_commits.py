@@ -16,6 +16,7 @@ from . import _drafts as drafts
 from . import _manifests as manifests
 from ._folders import ROLLBACKS, SavedStep, contents, folder_of, has_manifest, names_in, steps_in
 from ._processes import Team, in_threads
+from ._storage import flush
 
 # Directories from which this process has restored an earlier step than the last, and not yet saved.
 _ROLLED_BACK: set[Path] = set()
@@ -72,7 +73,7 @@ class Commit:
         root, step = path.parent, _place_of(path)
         if step.rollbacks:
             (draft / f"{ROLLBACKS}{step.rollbacks}").touch()
-        in_threads(_flush, [*contents(draft), draft])
+        in_threads(flush, [*contents(draft), draft])
         if not has_manifest(draft) or not _needs(draft) <= names_in(root):
             raise FileNotFoundError(
                 f"{draft}, or a step that it builds on, was deleted while it was being written. "
@@ -85,7 +86,7 @@ class Commit:
         self._unreported.add(path)
         _ROLLED_BACK.discard(root)
         _DAMAGED.discard(root)
-        _flush(root)  # before anything older is deleted
+        flush(root)  # before anything older is deleted
         if self._keep:
             _delete_before(step, root, self._keep)
 
@@ -157,19 +158,6 @@ def _withdraw(path: Path) -> None:
                 path.rename(drafts.new_name(path))  # and so it is cleared away
             except OSError:  # it was copied into a bucket
                 drafts.erase(path)
-
-
-def _flush(path: Path) -> None:
-    """A power cut would lose what is only in the page cache."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # nothing here to flush
-                raise
-        finally:
-            os.close(descriptor)
 
 
 def _already_saved(path: Path) -> FileExistsError:

@@ -52,7 +52,8 @@ def changes_since(
 
     def read(name: str) -> None:
         listed = functools.partial(storage.patches, steps[name], ARRAYS, dtype=held[name].dtype)
-        changes[name] = {box: list(listed(box)) for box in held[name].shards}
+        is_changed = any(x.changes["patches"] for x in steps[name])  # in any process
+        changes[name] = {box: list(listed(box)) for box in held[name].shards if is_changed}
 
     tables = [x for x in expected if x in steps and np.ndim(values[x]) and not is_key(values[x])]
     with contextlib.suppress(*manifests.UNREADABLE):  # the last step may not need what is lost
@@ -62,7 +63,7 @@ def changes_since(
 
 
 def patched(value: Any, patches: Patches, donate: bool) -> Any:
-    if not any(patches.values()):
+    if not patches:
         return value
     if donate and isinstance(value, jax.Array):
         own = [(x.data, patches[box_at(x.index, value.shape)]) for x in value.addressable_shards]
@@ -124,8 +125,7 @@ def _set_in_place(array: jax.Array, patch: ChangedRows) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 def _set(array: Any, rows: Any, values: Any, bounds: tuple[tuple[int, int], ...]) -> Any:
     dtype = array.dtype
-    if (
-        jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    ):  # XLA would widen, and alter NaNs
+    # XLA would widen these, and so alter NaNs.
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         array, values = (x.view(f"u{dtype.itemsize}") for x in (array, values))
     return array.at[*rows, *(slice(*x) for x in bounds)].set(values).view(dtype)

@@ -6,9 +6,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, box_at, cut, overlap, shape_of, within

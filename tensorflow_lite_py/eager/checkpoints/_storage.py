@@ -3,9 +3,11 @@
 Orbax's own writer copies host arrays whole, so TensorStore, which lies under it, gets the blocks.
 """
 
+import errno
 import hashlib
 import io
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -15,9 +17,8 @@ import jax
 import numpy as np
 
 from ._boxes import Box, Shape, all_of, overlap, shape_of, within
-from ._folders import contents, names_in
+from ._folders import names_in
 from ._manifests import Saved
-from ._processes import in_threads
 
 ARRAYS, PRINTS = "arrays", "prints"
 
@@ -31,8 +32,21 @@ def tensorstore() -> ModuleType:
 
 
 def size_of(folder: Path) -> int:
-    files = (x for x in contents(folder) if x.parent.name != "manifest" and x.is_file())
-    return sum(x.stat().st_size for x in files)
+    found = (x for x in os.walk(folder) if os.path.basename(x[0]) != "manifest")
+    return sum(os.path.getsize(f"{path}/{name}") for path, _, names in found for name in names)
+
+
+def flush(path: Path) -> None:
+    """A power cut would lose what is only in the page cache."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # nothing here to flush
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def new_array(path: Path, shape: Shape, dtype: Any, chunk: Shape) -> Any:
@@ -100,21 +114,22 @@ def write_patch(
     np.save(head := io.BytesIO(), gaps.astype(np.min_scalar_type(gaps.max())))
     parts = [x[part.start : part.stop] for x, part in zip(box, tight, strict=False)]
     listed: dict[str, Any] = {"box": [[x.start, x.stop] for x in (*parts, *box[len(rows) :])]}
-    files = tensorstore().KvStore.open(_files(folder / "patches")).result()
-
-    def write(plane: str) -> None:
-        data = head.getvalue() + planes[plane].reshape(-1).view(np.uint8).data
-        listed[plane] = hashlib.sha256(data).hexdigest()
-        files.write(listed[plane], data).result()
-
-    in_threads(write, planes)
+    (folder / "patches").mkdir(exist_ok=True)
+    for plane, values in planes.items():
+        data = head.getvalue(), values.reshape(-1).view(np.uint8).data
+        (checksum := hashlib.sha256(data[0])).update(data[1])
+        listed[plane] = f"{jax.process_index()}-{checksum.hexdigest()}"
+        with (folder / "patches" / listed[plane]).open("wb") as file:
+            file.writelines(data)
+        if jax.process_index():
+            flush(folder / "patches" / listed[plane])
     return listed
 
 
 def patch_bytes(saved: Saved, name: str) -> bytes:
     data = (path := saved.folder / "patches" / name).read_bytes()
-    if hashlib.sha256(data).hexdigest() != name:
-        raise ValueError(f"{path} does not match its name, which is its checksum")
+    if not name.endswith(hashlib.sha256(data).hexdigest()):
+        raise ValueError(f"{path} does not match the checksum in its name")
     return data
 
 
@@ -140,5 +155,5 @@ def patches(steps: Iterable[Saved], plane: str, box: Box, dtype: np.dtype) -> It
 
 def _files(folder: Path, is_large: bool = False) -> dict[str, Any]:
     """Process 0's small files wait for the commit, which flushes them together."""
-    flush = is_large or jax.process_index() > 0
-    return {"driver": "file", "path": f"{folder}/", "file_io_sync": flush}
+    at_once = is_large or jax.process_index() > 0
+    return {"driver": "file", "path": f"{folder}/", "file_io_sync": at_once}

@@ -46,8 +46,8 @@ def write(
     folder: Path, facts: dict[str, Any], values: list[Held], chain: list[Manifest], team: Team
 ) -> None:
     """`facts` are those of the manifest that the state's structure gives."""
-    # First, so that a folder which is cleared away meanwhile never becomes a step.
-    team.first(lambda: _touch(folder / MANIFEST))
+    # First, so that a save whose folder is cleared away meanwhile fails at its end.
+    team.first(lambda: (folder / MANIFEST).parent.mkdir(parents=True))
     entries, whole = facts["entries"], {}
     for key, (entry, held) in enumerate(zip(entries, values, strict=True)):
         entry |= {"checksum": f"{0:016x}", "whole": True, "prints": held.has_prints, "changes": {}}
@@ -68,15 +68,9 @@ def write(
     def finish() -> None:
         storage.list_for_orbax(folder, list(whole))
         more = {"parent": parent, "needs": needs, "bytes": storage.size_of(folder)}
-        with contextlib.suppress(FileNotFoundError), (folder / MANIFEST).open("r+") as file:
-            file.write(manifests.text_of(facts | more))
+        (folder / MANIFEST).write_text(manifests.text_of(facts | more))
 
     team.first(finish)
-
-
-def _touch(path: Path) -> None:
-    path.parent.mkdir(parents=True)
-    path.touch()
 
 
 def _write_whole(folder: Path, values: dict[str, Held], team: Team) -> dict[str, int]:
@@ -174,9 +168,8 @@ def _write_rows(folder: Path, held: Held, box: Box, found: _Difference) -> list[
 
     def write_run(run: slice) -> dict[str, Any]:
         rows = np.unravel_index(numbers[run], found.is_changed.shape)
-        prints = {PRINTS: found.prints[run]} if held.has_prints else {}
-        return storage.write_patch(
-            folder, box, rows, {ARRAYS: plain(held.shards[box][rows])} | prints
-        )
+        planes = {ARRAYS: plain(held.shards[box][rows])}
+        planes |= {PRINTS: found.prints[run]} if held.has_prints else {}
+        return storage.write_patch(folder, box, rows, planes)
 
     return in_threads(write_run, (slice(x, x + count) for x in range(0, len(numbers), count)))

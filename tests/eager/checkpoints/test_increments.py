@@ -318,6 +318,14 @@ assert served[0].sum() == split[0].sum() == 3 * 11 * 16 and (split[0] == table).
 with pytest.raises(ValueError, match="is not step 2"):
     tfl.restore_checkpoint("run", [table, 2], since=2)
 
+tfl.save_checkpoint("few", 0, table)
+served = tfl.restore_checkpoint("few", table)
+for step in 1, 2:  # which change the rows of process 0 alone
+    few = table + step * (np.arange(1028)[:, None] == 0)
+    tfl.save_checkpoint("few", step, few, incremental=True)
+    served = tfl.restore_checkpoint("few", served, since=step - 1, donate=step == 2)
+    assert (served == few).all()
+
 if jax.process_index() == 1:
     _storage.new_array = lambda *_: 1 / 0
 with pytest.raises(ZeroDivisionError):
@@ -327,7 +335,8 @@ with pytest.raises(ZeroDivisionError):
 
 def test_two_processes_save_increments_in_the_background_and_fail_together(tmp_path):
     run_in_two_processes(TOGETHER, tmp_path, devices_each=2)
-    assert steps_in(run := tmp_path / "run") == [0, 1, 2, 3]
+    run = tmp_path / "run"
+    assert steps_in(run) == [0, 1, 2, 3]
     assert manifest_of(run / "3")["needs"] == [2, 1, 0]
     table, step = tfl.restore_checkpoint(run, [np.zeros((1028, 16), "f4"), 0])
     assert step == 3
