@@ -25,6 +25,7 @@ SUITES = [
     "ops",
     "pooling",
     "eager",
+    "checkpoints",
 ]
 PEERS = {"TensorFlow": "#f28e2b", "PyTorch": "#e15759", "FBGEMM": "#76b7b2", "JAX refs": "#9c755f"}
 
