@@ -47,6 +47,8 @@ from .primitives._rows import (
     take_rows,
     zero_padding,
 )
+from .primitives._rounding import round_at_random_p
+from .primitives._rows import WRITES, add_rows, add_rows_p, set_rows, take_rows, zero_padding
 from .primitives._sharding import (
     explicit_sharding,
     gather_across,

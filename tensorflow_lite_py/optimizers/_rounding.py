@@ -19,7 +19,6 @@ from .._arrays import PyTree, promoting
 from .._hashing import mixed
 from ._sparse import as_transform, sparse
 
-_EXPONENT_BITS = np.uint32(0x7F800000)
 _ODD = np.uint32(0x9E3779B1)
 
 
@@ -99,28 +98,20 @@ def _widened(tree: PyTree) -> PyTree:
 @promoting()
 def _rounded(update: jax.Array, param: jax.Array, salt: jax.Array) -> jax.Array:
     """The step from `param` to one of the two numbers of its dtype around `param + update`."""
-    weight, update, info = (
-        param.astype(jnp.float32),
-        update.astype(jnp.float32),
-        jnp.finfo(param.dtype),
-    )
+    weight, update = param.astype(jnp.float32), update.astype(jnp.float32)
     if split := kernels.explicit_sharding(jax.typeof(param)):
         update = jax.sharding.reshard(update, split)
     target = weight + update
-    bits = lax.bitcast_convert_type(target, jnp.uint32)
-    power_of_two = lax.bitcast_convert_type(bits & _EXPONENT_BITS, jnp.float32)
-    smallest = max(float(info.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
-    spacing = jnp.maximum(power_of_two * float(info.eps), smallest)
-    below = jnp.floor(target / spacing)
-    goes_up = _uniform(param.shape, salt) < target / spacing - below
-    step = jnp.where(jnp.isfinite(target), (below + goes_up) * spacing - weight, update)
+    (rounded,) = kernels.round_at_random_p(target, *_salts(param.shape, salt), dtype=param.dtype)
+    step = jnp.where(jnp.isfinite(target), rounded - weight, update)
     # A zero stays the same zero, which keeps the update sparse.
     return jnp.where(abs(update) > 0, step, update).astype(param.dtype)
 
 
-def _uniform(shape: tuple[int, ...], salt: jax.Array) -> jax.Array:
-    if shape:
-        rows = mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
-        columns = lax.iota(jnp.uint32, math.prod(shape[1:])).reshape(1, *shape[1:])
-        salt = lax.expand_dims(rows, range(1, len(shape))) + columns * _ODD
-    return (mixed(salt) >> 8).astype(jnp.float32) * 2.0**-24
+def _salts(shape: tuple[int, ...], salt: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One for each row, and one for each column."""
+    if not shape:
+        return salt, jnp.zeros_like(salt)
+    rows = mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
+    columns = lax.iota(jnp.uint32, math.prod(shape[1:])).reshape(1, *shape[1:])
+    return lax.expand_dims(rows, range(1, len(shape))), columns * _ODD

@@ -10,8 +10,10 @@ from jax import lax
 from jax.interpreters import ad
 
 import tensorflow_lite_py as tfl
+from tensorflow_lite_py._jaxprs import bind
 from tensorflow_lite_py.autodiff._forms import Background
 from tensorflow_lite_py.autodiff.rules._backgrounds import ELEMENTWISE, after_elementwise
+from tensorflow_lite_py.kernels import round_at_random_p
 
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
 VALUES = {"f": FLOATS, "V": FLOATS, "c": [0, 1 + 2j], "i": [0, 1, -1, 2, -7, 2**31 - 1, -(2**31)]}
@@ -29,6 +31,9 @@ CALLS = {
     "convert_element_type": [lambda x, d=d: lax.convert_element_type(x, d) for d in DTYPES],
     "integer_pow": [lambda x, y=y: lax.integer_pow(x, y) for y in (0, 2, 3, -1, -2)],
     "reduce_precision": [lambda x: lax.reduce_precision(x, 5, 2)],
+    "tfl_round_at_random": [
+        lambda x: round_at_random_p(x, *[np.zeros(1, "u4")] * 2, dtype=np.dtype("f2"))
+    ],
     "select_n": [lambda which, x, y: lax.select_n(which > 0, x, y)],
 }
 
@@ -69,9 +74,8 @@ def test_what_is_worked_out_on_scalars_is_what_jax_computes(primitive):
     assert equations
     for eqn in equations:
         cases = list(itertools.product(*(values_of(x.aval.dtype) for x in eqn.invars)))
-        results = np.asarray(
-            primitive.bind(*map(jnp.array, map(np.array, zip(*cases, strict=True))), **eqn.params)
-        )
+        columns = map(np.array, zip(*cases, strict=True))
+        results = np.asarray(bind(eqn, list(map(jnp.array, columns)))[0])
         for operands, actual in zip(cases, results, strict=True):
             backgrounds = [Background(fills=(np.asarray(x),), uniform=True) for x in operands]
             if fills := after_elementwise(eqn, backgrounds).fills:
@@ -93,7 +97,7 @@ def test_the_op_works_row_by_row(primitive):
         operands = [
             (gradient + x).astype(v.aval.dtype) for v, x in zip(eqn.invars, shifts, strict=False)
         ]
-        result = primitive.bind(*operands, **eqn.params)
+        (result,) = bind(eqn, operands)
         return result[jnp.arange(4)], result.real.astype(float).sum()
 
     arguments = jnp.linspace(0.05, 0.15, 128).reshape(64, 2), jnp.array([1, 3, 3])

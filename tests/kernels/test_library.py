@@ -118,7 +118,11 @@ def step(table, weights):
     bags = tfl.embedding_bag(table, ids, weights)
     gradient = tfl.IndexedSlices(bags, ids[:, 0], table.shape)
     updates, state = tx.update(gradient, tx.init(table))
-    return bags, table + updates, state
+    narrow, rounding = table[:, :2].astype("bfloat16"), tfl.optimizers.stochastic_rounding(tx)
+    rows = bags.reshape(-1, 2)[: ids.size].astype(narrow.dtype)
+    gradient = tfl.IndexedSlices(rows, ids.ravel(), narrow.shape)
+    rounded, _ = rounding.update(gradient, rounding.init(narrow), narrow)
+    return bags, table + updates, state, rounded.values
 
 results = jax.tree.leaves(step(table, rng.random(ids.shape, "f4")))
 print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdigest())

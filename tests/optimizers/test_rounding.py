@@ -31,6 +31,21 @@ def test_a_weight_goes_to_a_neighbour_and_is_right_on_average(dtype, start, step
     assert abs(values.mean() - (start + step)) < 4 * values.std() / values.size**0.5
 
 
+def test_the_fused_draws_are_murmur_hashes_so_a_stored_state_goes_on_alike():
+    def mixed(x):
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    table, ids = jnp.ones((5000, 20), jnp.bfloat16), [4999, 0, 77]
+    tx = stochastic_rounding(optax.scale(0.3 * 2**-7), seed=5)
+    gradient = tfl.IndexedSlices(table[:3], ids, table.shape)
+    updates, _ = jax.jit(tx.update)(gradient, tx.init(table)._replace(step=jnp.uint32(9)), table)
+    rows = [mixed((i * 0x9E3779B1 + mixed(mixed(mixed(5) + 9))) % 2**32) for i in ids]
+    draws = np.array([[mixed((x + j * 0x9E3779B1) % 2**32) for j in range(20)] for x in rows])
+    np.testing.assert_array_equal(updates.values.astype(float), (draws / 2**32 < 0.3) * 2**-7)
+
+
 def test_draws_follow_from_the_seed_the_step_and_the_place_alone():
     weights = jnp.ones((300, 300), jnp.bfloat16)
     first = moved(weights, 2**-8)  # half-way to the next number

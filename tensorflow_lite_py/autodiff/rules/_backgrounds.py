@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 from ..._jaxprs import out_aval
 from ..._primitives import ADDS
+from ...kernels import round_at_random_p
 from .._forms import Background, Fills, Slots
 
 _NAMED_ALIKE = """
@@ -51,7 +52,7 @@ ELEMENTWISE: dict[Primitive, Callable[..., Any] | None] = {
     **dict.fromkeys((lax.acos_p, lax.acosh_p, lax.atan2_p, lax.complex_p, lax.digamma_p)),
     **dict.fromkeys((lax.erf_p, lax.erf_inv_p, lax.erfc_p, lax.lgamma_p, lax.logistic_p)),
     **dict.fromkeys((lax.nextafter_p, lax.reduce_precision_p, lax.rem_p, lax.real_p, lax.imag_p)),
-    lax.shift_right_logical_p: None,
+    **dict.fromkeys((lax.shift_right_logical_p, round_at_random_p)),
 }
 # Given -0.0, these may make a zero of either sign: it depends on the platform and the optimiser.
 _LOSE_SIGN_OF_ZERO = lax.clamp_p, lax.max_p, lax.min_p, lax.pow_p

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, primitives
 
 from ..._jaxprs import avals_of
 from ..primitives._merge import sum_rows_p
+from ..primitives._rounding import round_at_random_p
 from ..primitives._rows import WRITES, take_rows_p, zero_padding_p
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -21,7 +22,7 @@ ELEMENTWISE = {
     *(lax.add_p, primitives.add_jaxvals_p, lax.sub_p, lax.mul_p, lax.div_p, lax.integer_pow_p),
     *(lax.max_p, lax.min_p, lax.clamp_p, lax.neg_p, lax.abs_p, lax.sign_p, lax.select_n_p),
     *(lax.sqrt_p, lax.rsqrt_p, lax.square_p, lax.is_finite_p, lax.and_p, lax.or_p, lax.not_p),
-    *(lax.lt_p, lax.gt_p, lax.le_p, lax.ge_p, lax.eq_p, lax.ne_p),
+    *(lax.lt_p, lax.gt_p, lax.le_p, lax.ge_p, lax.eq_p, lax.ne_p, round_at_random_p),
 }
 # These give each element as it is, or repeated, or rounded to the result's dtype.
 COPIES = lax.convert_element_type_p, lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p
@@ -48,7 +49,8 @@ def slot_operands(eqn: JaxprEqn) -> list[bool] | None:
         return [i == rows for i in range(len(eqn.invars))] if fits else None
     if not (primitive in (*ELEMENTWISE, *COPIES, lax.reduce_sum_p) and avals[-1].shape):
         return None
-    if any(aval.dtype not in (*FLOATS, np.dtype(bool)) for aval in avals):
+    other = np.dtype(np.uint32 if primitive is round_at_random_p else bool)
+    if any(aval.dtype not in (*FLOATS, other) for aval in avals):
         return None
     *operands, result = avals
     if primitive in (lax.reshape_p, lax.squeeze_p):

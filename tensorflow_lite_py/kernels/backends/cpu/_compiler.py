@@ -1,7 +1,7 @@
 """Compiles a row program to the instructions that native/program.h runs."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,8 +92,8 @@ class Compiled:
         if primitive in COPIES:
             same = in_aval(eqn).dtype == aval.dtype
             return operands[0] if same else self._rounded(operands[0], aval)
-        exponent = [eqn.params["y"]] if primitive is lax.integer_pow_p else []
-        result = TRANSLATIONS[primitive](partial(self._do, width), *operands, *exponent)
+        params = {name: eqn.params[name] for name in ("y", "dtype") if name in eqn.params}
+        result = TRANSLATIONS[primitive](partial(self._do, width), *operands, **params)
         return result if primitive in _NEVER_ROUNDS else self._rounded(result, aval)
 
     def _table_rows(self, table: Atom) -> int:
@@ -109,14 +109,15 @@ class Compiled:
 
     def _shared(self, atom: Atom, width: int) -> int:
         if isinstance(atom, Literal):
-            return self._constant(np.asarray(atom.val, avals_of([atom])[0].dtype), width)
-        tile = self._plan.operand(self._inputs[atom].astype(jnp.float32))
+            value = np.asarray(atom.val, avals_of([atom])[0].dtype)
+            return self._constant(_as_floats(value), width)
+        tile = self._plan.operand(_as_floats(self._inputs[atom]))
         return self._add(Op.TILE, width, buffer=tile)
 
     def _buffer(self, var: Atom) -> Buffer:
         if var not in self._buffers:
             array = self._inputs[var]
-            array = array.astype(jnp.float32) if array.dtype == bool else array
+            array = _as_floats(array) if array.dtype in (bool, np.uint32) else array
             self._buffers[var] = self._plan.operand(array)
         return self._buffers[var]
 
@@ -140,6 +141,11 @@ class Compiled:
 
 def _width(atom: Atom) -> int:
     return width_of(avals_of([atom])[0])
+
+
+def _as_floats(array: Any) -> Any:
+    """A register holds a salt's bits as they are."""
+    return array.view(np.float32) if array.dtype == np.uint32 else array.astype(np.float32)
 
 
 def _is_constant(op: Op) -> bool:

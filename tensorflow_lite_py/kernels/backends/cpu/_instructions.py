@@ -7,13 +7,15 @@ from collections.abc import Callable
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
+from ...primitives._rounding import round_at_random_p
+
 # In the order of native/program.h.
 Op = enum.IntEnum(
     "Op",
     """
     CONSTANT TILE LOAD_TABLE LOAD_SLOTS LOAD_SUMS STORE_TABLE STORE_SLOTS BROADCAST ROW_SUM
     ROUND_TO_BFLOAT16 ROUND_TO_FLOAT16 ADD SUB MUL DIV MAX MIN ABS SIGN SQRT LESS LESS_OR_EQUAL
-    EQUAL SELECT
+    EQUAL SELECT BFLOAT16_AT_RANDOM FLOAT16_AT_RANDOM
     """,
     start=0,
 )
@@ -54,4 +56,5 @@ TRANSLATIONS: dict[Primitive, Callable[..., int]] = {
     lax.or_p: lambda do, x, y: do(Op.MAX, x, y),
     lax.not_p: lambda do, x: do(Op.SUB, 1.0, x),
     lax.select_n_p: lambda do, which, no, yes: do(Op.SELECT, which, no, yes),
+    round_at_random_p: lambda do, *x, dtype: do(Op[f"{dtype.name.upper()}_AT_RANDOM"], *x),
 }

@@ -122,7 +122,7 @@ template <Type kType, int kCount = kLanes, class Visit>
 void AlongRow(int64_t width, Visit visit, int64_t at = 0) {
   for (; at + kCount <= width; at += kCount) visit(Lanes<kType, kCount>{}, at);
   if constexpr (kCount > 1) {
-    if (at < width) AlongRow<kType, kCount == 4 ? 1 : kCount / 2>(width, visit, at);
+    if (at < width) AlongRow<kType, kCount / 2>(width, visit, at);
   }
 }
 
@@ -145,18 +145,32 @@ class RowSum {
   }
 
   void Finish() {
-    AlongRow(type_, width_, [&](auto lanes, int64_t at) {
-      using Wide = typename decltype(lanes)::Wide;
-      auto sum = begun_ ? Wide::Load(sums_, at) : typename Wide::Floats{};
-      for (int i = 0; i < count_; ++i) sum += weights_[i] * lanes.Load(rows_[i], at);
-      Wide::Store(sums_, at, sum);
-    });
+    int64_t done = 0;
+    for (; type_ == Type::kFloat32 && done + 4 * kLanes <= width_; done += 4 * kLanes) {
+      AddColumns<4>(Lanes<Type::kFloat32, kLanes>{}, done);
+    }
+    if (done < width_)
+      AlongRow(type_, width_ - done,
+               [&](auto lanes, int64_t at) { AddColumns<1>(lanes, done + at); });
     count_ = 0;
     begun_ = true;
   }
 
  private:
-  static constexpr int kMostRows = 8;
+  static constexpr int kMostRows = 32;
+
+  template <int kVectors, class Own>
+  void AddColumns(Own, int64_t at) const {
+    typename Own::Floats sums[kVectors] = {};
+    constexpr int64_t kCount = sizeof sums[0] / sizeof(float);
+    float* const out = sums_ + at;
+    for (int j = 0; begun_ && j < kVectors; ++j) sums[j] = Own::Wide::Load(out, j * kCount);
+    for (int i = 0; i < count_; ++i) {
+      for (int j = 0; j < kVectors; ++j)
+        sums[j] += weights_[i] * Own::Load(rows_[i], at + j * kCount);
+    }
+    for (int j = 0; j < kVectors; ++j) Own::Wide::Store(out, j * kCount, sums[j]);
+  }
 
   const Type type_;
   float* const sums_;

@@ -76,7 +76,7 @@ void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
 
 ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) try {
-  std::vector<Rows> buffers;
+  std::vector<Rows> buffers, fresh;
   for (size_t i = 0; i < operands.size(); ++i) {
     buffers.push_back(AsRows(*operands.get<ffi::AnyBuffer>(i)));
   }
@@ -84,9 +84,10 @@ ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
     Rows result = AsRows(**results.get<ffi::AnyBuffer>(i));
     auto is_result = [&](const Rows& operand) { return operand.data == result.data; };
     bool in_place = std::any_of(buffers.begin(), buffers.end(), is_result);
-    in_place ? UseHugePagesForTable(result) : UseHugePagesForResult(result);
+    in_place ? UseHugePagesForTable(result) : fresh.push_back(result);
     buffers.push_back(result);
   }
+  UseHugePagesForResults(fresh);
   Plan plan(numbers.begin(), numbers.end(), std::move(buffers));
   std::vector<Job> jobs;
   while (!plan.done()) jobs.push_back(ReadJob(plan.Number(), plan));

@@ -12,7 +12,7 @@
 
 namespace tfl {
 
-constexpr int64_t kRowsAhead = 12;
+inline int64_t RowsAhead(const Rows& table) { return table.row_bytes > kCacheLine ? 16 : 48; }
 
 class Lookup {
  public:
@@ -24,21 +24,29 @@ class Lookup {
   void Prepare() {}
 
   void Run(Range range) const {
-    const Rows table = table_;
+    // A narrow row of a known size is one move, and not a call.
+    if (table_.row_bytes == 4) return Copy(range, 4);
+    if (table_.row_bytes == 8) return Copy(range, 8);
+    if (table_.row_bytes == 16) return Copy(range, 16);
+    Copy(range, table_.row_bytes);
+  }
+
+ private:
+  void Copy(Range range, int64_t bytes) const {
+    const Rows table{table_.data, table_.type, table_.height, table_.width, bytes};
     const int32_t* ids = ids_.ints();
+    const int64_t ahead = RowsAhead(table);
     for (int64_t i = range.begin; i < range.end; ++i) {
-      if (i + kRowsAhead < range.end) table.Prefetch(ids[i + kRowsAhead]);
+      if (i + ahead < range.end) table.Prefetch(ids[i + ahead]);
       int64_t id = clamps_ ? std::clamp<int64_t>(ids[i], 0, table.height - 1) : ids[i];
-      char* row = out_.data + i * table.row_bytes;
       if (table.Holds(id)) {
-        std::memcpy(row, table[id], table.row_bytes);
+        std::memcpy(out_.data + i * bytes, table[id], bytes);
       } else {  // all ones is a NaN in every float type
-        std::memset(row, id == table.height ? 0 : 0xFF, table.row_bytes);
+        std::memset(out_.data + i * bytes, id == table.height ? 0 : 0xFF, bytes);
       }
     }
   }
 
- private:
   Rows table_, ids_, out_;
   bool clamps_;
 };
@@ -55,13 +63,13 @@ class Bags {
   void Run(Range range) const {
     const Rows table = table_;
     const int32_t* ids = ids_.ints();
-    const int64_t bag_width = ids_.width, end = range.end * bag_width;
+    const int64_t bag_width = ids_.width, end = range.end * bag_width, ahead = RowsAhead(table);
     for (int64_t bag = range.begin; bag < range.end; ++bag) {
       float* sums = out_.floats() + bag * table.width;
       RowSum sum(table.type, sums, table.width);
       bool has_wrong_id = false;
       for (int64_t i = bag * bag_width; i < (bag + 1) * bag_width; ++i) {
-        if (i + kRowsAhead < end) table.Prefetch(ids[i + kRowsAhead]);
+        if (i + ahead < end) table.Prefetch(ids[i + ahead]);
         if (table.Holds(ids[i])) {
           sum.Add(table[ids[i]], weights_ ? weights_.floats()[i] : 1.0f);
         } else {

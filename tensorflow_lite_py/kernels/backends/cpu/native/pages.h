@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "plan.h"
 
@@ -31,8 +32,16 @@ inline void Advise(const char* data, int64_t bytes, int advice) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 }
 
-inline void UseHugePagesForResult(const Rows& result) {
-  if (result.bytes() >= 2 * kHugePage) Advise(result.data, result.bytes(), MADV_HUGEPAGE);
+// XLA lays its temporaries end to end, so neighbours are taken as one, with the pages between them.
+inline void UseHugePagesForResults(std::vector<Rows>& results) {
+  std::sort(results.begin(), results.end(), [](auto& a, auto& b) { return a.data < b.data; });
+  for (size_t i = 0; i < results.size();) {
+    const char *begin = results[i].data, *end = begin;
+    while (i < results.size() && results[i].data < end + kCacheLine) {
+      end = results[i].data + results[i].bytes(), ++i;
+    }
+    if (end - begin >= 2 * kHugePage) Advise(begin, end - begin, MADV_HUGEPAGE);
+  }
 }
 
 // MADV_COLLAPSE ignores the system's setting, so an administrator's "never" is read here.
@@ -90,7 +99,7 @@ inline void UseHugePagesForTable(const Rows& table) {
   entry->second = {start + cost + std::chrono::milliseconds(500) + pause, cost};
 }
 #else
-inline void UseHugePagesForResult(const Rows&) {}
+inline void UseHugePagesForResults(std::vector<Rows>&) {}
 inline void UseHugePagesForTable(const Rows&) {}
 #endif
 

@@ -40,6 +40,8 @@ enum class Op {
   kLessOrEqual,
   kEqual,
   kSelect,
+  kBfloat16AtRandom,
+  kFloat16AtRandom,
 };
 
 struct Instruction {
@@ -115,6 +117,7 @@ class Program {
         for (int64_t stop = std::min(wanted, fetched + share); fetched < stop; ++fetched) {
           for (const Rows& table : tables_) table.Prefetch(ids[fetched]);
           for (const Rows& rows : by_slot_) rows.Prefetch(slots[fetched]);
+          for (const Sums& sums : sums_) sums.Prefetch(slots[fetched]);
         }
         Execute(step, block);
       }
@@ -126,6 +129,7 @@ class Program {
   static constexpr int64_t kStride = 4;  // vectors in a turn of a loop
   using Vector = Lanes<Type::kFloat32, kLanes>::Floats;
   using Bits = Lanes<Type::kFloat32, kLanes>::Bits;
+  using Ints = Lanes<Type::kFloat32, kLanes>::Ints;
 
   struct Block {
     Vector* registers;
@@ -190,13 +194,19 @@ class Program {
       case Op::kLoadSlots:
         return Load(buffer, slots, rows, out);
       case Op::kLoadSums:
+        if (const Rows& all = sums_[step.immediate].all()) return Load(all, slots, rows, out);
         EACH_ROW(sums_[step.immediate].Read(slots[row], out + start, width));
       case Op::kStoreTable:
         return Store(in, rows, buffer, block.ids);
       case Op::kStoreSlots:
         return Store(in, rows, buffer, slots);
       case Op::kBroadcast:
-        EACH_ROW(std::fill_n(out + start, width, in[row]));
+        return AlongRow<Type::kFloat32>(width, [=](auto lanes, int64_t at) {
+          using Own = decltype(lanes);
+          EACH_ROW(Own::Store(
+              out + start, at,
+              BitCast<typename Own::Floats>(typename Own::Bits{} + BitCast<uint32_t>(in[row]))));
+        });
       case Op::kRowSum:
         EACH_ROW(out[row] = SumOf(in + start, width));
       case Op::kRoundToBfloat16:
@@ -229,6 +239,10 @@ class Program {
         EACH_VECTOR(a[i] == b[i] ? one : zero);
       case Op::kSelect:
         EACH_VECTOR(a[i] != 0 ? c[i] : b[i]);
+      case Op::kBfloat16AtRandom:
+        EACH_VECTOR(RoundAtRandom(a[i], b[i], c[i], 0x1p-7f, 0x1p-126f));
+      case Op::kFloat16AtRandom:
+        EACH_VECTOR(RoundAtRandom(a[i], b[i], c[i], 0x1p-10f, 0x1p-24f));
     }
 #undef EACH_ROW
 #undef EACH_VECTOR
@@ -249,6 +263,19 @@ class Program {
         lanes.Store(to[indices[row]], at, decltype(lanes)::Wide::Load(from + row * to.width, at));
       }
     });
+  }
+
+  // As _rounding.py defines it, for a type with that epsilon and that smallest spacing.
+  static Vector RoundAtRandom(Vector x, Vector row, Vector column, float epsilon, float smallest) {
+    Bits hash = BitCast<Bits>(row) + BitCast<Bits>(column);
+    hash = (hash ^ hash >> 16) * 0x85EBCA6B;
+    hash = (hash ^ hash >> 13) * 0xC2B2AE35;
+    Vector draw = __builtin_convertvector(BitCast<Ints>((hash ^ hash >> 16) >> 8), Vector);
+    Vector spacing = BitCast<Vector>(BitCast<Bits>(x) & 0x7F800000) * epsilon;
+    spacing = spacing > smallest ? spacing : Vector{} + smallest;
+    Vector steps = x / spacing, nearest = steps + 0x1.8p23f - 0x1.8p23f;
+    Vector below = nearest > steps ? nearest - 1 : nearest;
+    return (draw * 0x1p-24f < steps - below ? below + 1 : below) * spacing;
   }
 
   static Vector Sqrt(Vector x) {
