@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import PyTree, is_compiling
+from .._arrays import PyTree
 from .._jaxprs import BACKWARD, NEEDS_VALUES, labelled, trace
-from ..kernels import row_axes
 from ..sparse._indexed_slices import after_reads, is_sparse
+from ._forward import forward
 from ._pullback import pull_back
 from ._reach import Reach
-from ._rewrite import rewrite
 
 
 def grad(
@@ -86,7 +85,7 @@ def value_and_grad(
 
         inputs = args[positions[0]] if single else tuple(args[i] for i in positions)
         _check_inputs(inputs)
-        loss, pullback, *aux = _forward(of_inputs, inputs, has_aux)
+        loss, pullback, *aux = forward(of_inputs, inputs, has_aux)
         _check_loss(loss)
         with labelled(BACKWARD):
             gradients = _pull_back(pullback, loss, inputs, sparse)
@@ -98,15 +97,6 @@ def value_and_grad(
         return ((loss, *aux) if has_aux else loss), gradients
 
     return value_and_gradient_function
-
-
-def _forward(function: Callable[[PyTree], PyTree], inputs: PyTree, has_aux: bool) -> PyTree:
-    """`jax.vjp`. The pass lets the lookups of tables that are split share one exchange."""
-    vjp = functools.partial(jax.vjp, function, inputs, has_aux=has_aux)
-    if not (any(row_axes(jax.typeof(x)) for x in jax.tree.leaves(inputs)) and is_compiling()):
-        return vjp()
-    traced = trace(vjp)
-    return traced.rebuild(rewrite(traced.jaxpr, traced.inputs, for_speed=True))
 
 
 def _pull_back(

@@ -24,6 +24,7 @@ def _lower(kernel: Kernel, rule: Any, *operands: ir.Value, **params: Any) -> Seq
     def form(*arrays: jax.Array) -> Arrays:
         context = backends.Context(
             platforms=rule.platforms or rule.module_context.platforms,
+            module=rule.module_context.module,
             partitioned=_is_partitioned(rule.module_context.axis_context),
             exported=rule.module_context.lowering_parameters.for_export,
             operands=dict(zip(map(id, arrays), operands, strict=True)),

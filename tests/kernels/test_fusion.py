@@ -19,6 +19,7 @@ STEPS = {
     "sparse_adagrad": (tfl.value_and_grad, tfl.optimizers.sparse_adagrad(0.1)),
     "row-wise": (tfl.value_and_grad, tfl.optimizers.sparse_adagrad(0.1, rowwise=True)),
     "lazy AdamW": (tfl.value_and_grad, tfl.optimizers.lazy(optax.adamw(lambda step: 1 / step))),
+    "rounding": (tfl.value_and_grad, tfl.optimizers.stochastic_rounding(optax.adagrad(0.1))),
     "sparse": (tfl.value_and_grad, tfl.optimizers.sparse(optax.adagrad(0.1))),
     "row_sparse": (jax.value_and_grad, optax.adagrad(0.1)),
 }
@@ -40,8 +41,8 @@ def test_an_update_is_one_launch_for_all_tables_and_holds_no_copy_of_the_rows(na
     arguments = tables, jax.eval_shape(tx.init, tables), struct(4096, dtype=jnp.int32)
     step = tfl.row_sparse(step) if name == "row_sparse" else step
     program = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
-    # Grouping, and the update. Outside row_sparse, each table then adds its own rows.
-    assert program.as_text().count('target="tfl_launch') == (2 if name == "row_sparse" else 2 + 3)
+    # Grouping, and the update. Outside row_sparse, each table reads and adds its own rows.
+    assert program.as_text().count('target="tfl_launch') == (2 if name == "row_sparse" else 2 + 6)
     assert program.memory_analysis().temp_size_in_bytes < 2.6 * 3 * 4096 * 64 * 4
 
 
@@ -206,6 +207,66 @@ def test_a_table_that_is_computed_is_never_built_for_the_library(native, read, w
     dequantised = temporaries(lambda t, i: wrap(read)(t.astype("float32") / 8, i), table, ids)
     assert dequantised < table.size / 10
     assert launches(read, struct(10**5, 16), ids) == 1
+
+
+def in_shards(read):
+    mesh = Mesh(jax.devices("cpu")[:2], "i")
+    return jax.shard_map(read, mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+
+
+NESTINGS = {
+    "scan": lambda read: lambda table, ids: jax.lax.map(lambda ids: read(table, ids), ids),
+    "jit": lambda read: jax.jit(lambda *x: read(*x)),
+    "shard_map": in_shards,
+    "jit in a shard_map": lambda read: in_shards(jax.jit(lambda *x: read(*x))),
+}
+
+
+@pytest.mark.parametrize("read", [tfl.embedding_lookup, tfl.embedding_bag])
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_a_nested_lookup_is_native_unless_its_table_is_computed(native, read, nesting):
+    nest, arguments = NESTINGS[nesting], (struct(10**5, 16), struct(64, 4, dtype=jnp.int32))
+    assert launches(nest(read), *arguments) == 1
+    assert launches(lambda table, ids: nest(read)(jnp.sin(table), ids), *arguments) == 0
+
+
+def test_a_scan_over_a_stack_copies_none_of_its_tables(native):
+    def read(*stacks):
+        return jax.lax.map(lambda x: tfl.embedding_lookup(*x), stacks)
+
+    assert temporaries(read, struct(3, 10**5, 16), struct(3, 64, dtype=jnp.int32)) < 10**5
+
+
+GATHERS = {
+    "indexing": lambda table, ids: table[ids],
+    "take": lambda table, ids: jnp.take(table, ids, axis=0),
+    "clipped": lambda table, ids: table.at[ids].get(mode="clip"),
+    "in a jit": jax.jit(lambda table, ids: 2 * table[ids]),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+def test_grad_reads_rows_with_the_library(native, name):
+    def loss(table, ids):
+        rows = GATHERS[name](table, ids)
+        return jnp.sin(jnp.nan_to_num(rows)).sum(), rows
+
+    ids = jnp.array([[7, -1, 7], [50, 49, -51]])
+    assert launches(lambda *x: tfl.grad(loss, has_aux=True)(*x)[1], TABLE, ids) == 1
+    assert_close(*(jax.jit(x.grad(loss, has_aux=True))(TABLE, ids) for x in (tfl, jax)))
+
+
+def test_a_loss_may_keep_what_does_not_depend_on_its_inputs():
+    def step(grad, table, key):
+        def loss(table):
+            nonlocal key
+            key, own = jax.random.split(key)
+            return (table[IDS] * jax.random.normal(own, ROWS.shape)).sum()
+
+        return grad(loss)(table), jax.random.key_data(key)
+
+    found = (jax.jit(step, static_argnums=0)(x.grad, TABLE, jax.random.key(0)) for x in (tfl, jax))
+    assert_close(*found)
 
 
 def test_settings_scoped_inside_jit_reach_the_lowering():

@@ -1,7 +1,9 @@
 """What a back end is, and what it is told about the program that it is lowered in."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import jax
@@ -18,11 +20,14 @@ _MAKE_WHOLE_ARRAYS = [
     f"stablehlo.{op}"
     for op in ("constant", "custom_call", "scatter", "while", "optimization_barrier")
 ]
+_VIEWS = "stablehlo.reshape", "sdy.sharding_constraint"
+_MOST_OPERATIONS = 5000  # that are looked through for each table
 
 
 @dataclass(frozen=True)
 class Context:
     platforms: Sequence[str]
+    module: ir.Module  # as far as it has been lowered
     partitioned: bool  # XLA is to split the program over devices
     exported: bool  # it may run where this library is not installed
     operands: Mapping[int, ir.Value]  # the kernel's, by the id of the tracer that stands for each
@@ -36,12 +41,23 @@ class Context:
         eqn = job.eqns[-1]
         if eqn.primitive not in READS or in_aval(eqn).shape[0] <= in_aval(eqn, 1).size:
             return True
-        source: Any = self.operands[id(operands[job.jaxpr.invars.index(eqn.invars[0])])].owner
-        while _name(source) in ("stablehlo.reshape", "sdy.sharding_constraint"):
+        return self.holds(operands[job.jaxpr.invars.index(eqn.invars[0])], if_unknown)
+
+    def holds(self, table: jax.Array, if_unknown: bool = False) -> bool:
+        """Whether XLA has this operand whole in memory."""
+        source: Any = self.operands[id(table)].owner
+        while _name(source) in _VIEWS:
             source = source.operands[0].owner
-        if isinstance(source, ir.Block):  # an argument, and an inner function's could be anything
-            return if_unknown or str(getattr(source.owner, "sym_name", "")) == '"main"'
-        return _name(source) in _MAKE_WHOLE_ARRAYS or (if_unknown and "hlo." not in _name(source))
+        if _computes(source):
+            return False
+        if if_unknown or _name(source) in _MAKE_WHOLE_ARRAYS or _is_main(source):
+            return True
+        # It comes from a caller or a callee, as in a `scan` or an inner `jit`. Whatever made it has
+        # been lowered already, so it is whole if nothing so far computes such an array.
+        like = ir.RankedTensorType(self.operands[id(table)].type)
+        ops = list(islice(_operations(self.module.operation), _MOST_OPERATIONS))
+        made = (x.type for op in ops if _computes(op) for x in op.results)
+        return len(ops) < _MOST_OPERATIONS and not any(_could_hold(x, like) for x in made)
 
     def stored_shape(self, table: jax.Array) -> tuple[int, ...]:
         """That of the stack of tables that this operand is a flat view of, or else its own.
@@ -83,3 +99,25 @@ class Backend:
 
 def _name(source: Any) -> str:
     return "" if isinstance(source, ir.Block) else source.operation.name
+
+
+def _computes(source: Any) -> bool:
+    return "hlo." in (name := _name(source)) and name not in (*_VIEWS, *_MAKE_WHOLE_ARRAYS)
+
+
+def _is_main(source: Any) -> bool:
+    return isinstance(source, ir.Block) and str(getattr(source.owner, "sym_name", "")) == '"main"'
+
+
+def _operations(parent: Any) -> Iterator[Any]:
+    for op in (op for region in parent.regions for block in region for op in block):
+        yield op
+        yield from _operations(op)
+
+
+def _could_hold(array: Any, table: ir.RankedTensorType) -> bool:
+    """Whether the table could be that array, reshaped, or a shard of it."""
+    is_alike = getattr(array, "element_type", None) == table.element_type
+    return (
+        is_alike and math.gcd(math.prod(array.shape) or 1, size := math.prod(table.shape)) == size
+    )
