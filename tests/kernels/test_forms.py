@@ -12,6 +12,7 @@ from jax import lax
 
 from tensorflow_lite_py import kernels
 from tensorflow_lite_py.kernels import Term
+from tensorflow_lite_py.kernels.backends.cpu import _loops
 from tensorflow_lite_py.kernels.backends.cpu._instructions import TRANSLATIONS
 from tensorflow_lite_py.kernels.fusion._slotwise import ELEMENTWISE
 from tensorflow_lite_py.kernels.primitives import _merge, _queue, _rows
@@ -56,13 +57,14 @@ def cases(test):
         Case,
         height=st.sampled_from([1, 2, 37, 3000]),
         slots=st.sampled_from([1, 2, 17, 65, 700]),
-        row=st.sampled_from([(), (1,), (3,), (16,), (2, 20), (64,), (300,)]),
+        row=st.sampled_from([(), (1,), (2,), (3,), (4,), (16,), (2, 20), (64,), (300,)]),
         dtype=st.sampled_from(DTYPES),
         seed=st.integers(0, 2**20),
     )
     test = example(Case(50, 0, (4,), "float32"))(test)
     test = example(Case(50, 9, (0,), "float32"))(test)
     test = example(Case(30_000, 3000, (40,), "bfloat16"))(test)  # enough for several threads
+    test = example(Case(30_000, 9000, (2,), "float32"))(test)  # and narrow
     return settings(max_examples=6)(given(drawn)(test))
 
 
@@ -194,6 +196,32 @@ def test_a_whole_update(every_form, case):
     assert_same(*fused_and_plain(every_form, update, *arrays))
 
 
+@pytest.mark.parametrize("test", [test_bags, test_sums, test_a_whole_update])
+@pytest.mark.parametrize("case", [Case(37, 65, (2, 5), "float32"), Case(3000, 700, (), "float32")])
+def test_long_work_runs_in_loops(without_library, monkeypatch, test, case):
+    monkeypatch.setattr(_loops, "_LONG", 1)
+    test.hypothesis.inner_test(False, case)
+
+
+@cases
+def test_rounding_at_random_has_the_same_draws(every_form, case):
+    def update(table, ids, x, rows, columns):
+        results = (
+            kernels.round_at_random_p(x, rows, columns, dtype=jnp.dtype(dtype))[0]
+            for dtype in DTYPES[1:]
+        )
+        return [kernels.set_rows(table + i, ids, rows) for i, rows in enumerate(results)]
+
+    def bits(*shape):
+        return case.rng().integers(0, 2**32, shape, np.uint32)
+
+    x = bits(case.slots, *case.row).view(np.float32)
+    x = np.where(bits(*x.shape) % 2, x, case.rng().normal(0, 1e-3, x.shape).astype(np.float32))
+    salts = bits(case.slots, *[1] * len(case.row)), bits(1, *case.row)
+    arrays = case.floats(case.height, dtype="float32"), case.ids(case.slots, distinct=True), x
+    assert_same(*fused_and_plain(every_form, update, *map(jnp.asarray, (*arrays, *salts))))
+
+
 ARITHMETIC = {
     lax.add_p: lax.add,
     jax.extend.core.primitives.add_jaxvals_p: jax.interpreters.ad.add_jaxvals,
@@ -226,7 +254,7 @@ ARITHMETIC = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_instruction_at_the_edges(every_form, dtype):
-    assert ARITHMETIC.keys() == TRANSLATIONS.keys() == ELEMENTWISE
+    assert {*ARITHMETIC, kernels.round_at_random_p} == TRANSLATIONS.keys() == ELEMENTWISE
     edges = np.array([0.0, -0.0, 1, -1, 0.3, -2.7, 3, np.inf, -np.inf, np.nan])
     x, y = (jnp.asarray(grid, dtype) for grid in np.meshgrid(edges, edges))
 

@@ -33,6 +33,18 @@ def test_a_write_waits_for_a_read_that_it_does_not_need(either_form, wrap):
     assert step_temporaries(linear, 64, tx=optax.adagrad(0.1) if wrap else None, wrap=wrap) < 0.1
 
 
+@pytest.mark.parametrize(("wrap", "most"), [(True, 0.75), (False, 3.5)])
+def test_long_bags_hold_few_rows_for_each_slot(without_library, wrap, most):
+    def loss(table, ids):
+        return jnp.sin(tfl.embedding_bag(table, ids)).sum()
+
+    table, ids = struct(10**6, 64), struct(4096, 20, dtype=jnp.int32)
+    tx = optax.adagrad(0.1) if wrap else tfl.optimizers.lazy(optax.adamw(0.1))
+    step = make_step(jax.value_and_grad if wrap else tfl.value_and_grad, tx, loss)
+    step, state = tfl.row_sparse(step) if wrap else step, jax.eval_shape(tx.init, table)
+    assert temporaries(step, table, state, ids, donate=(0, 1)) < most * ids.size * 64 * 4
+
+
 def test_one_id_is_written_in_place(without_library):
     def loss(table, ids):
         return jnp.sin(tfl.embedding_lookup(table, ids)).sum()

@@ -16,20 +16,20 @@ from ...fusion._program import RowProgram
 from ...fusion._slotwise import FLOATS, has_elements, slot_operands
 from ...primitives._kernel import Kernel
 from ...primitives._lookups import READS, sum_bags_p
-from ...primitives._merge import TermLayout, slot_values
 from ...primitives._pixels import take_pixels
 from ...primitives._squares import Axes, add_up
-from ..xla import Xla, scatter
+from ..xla import scatter
 from ._compiler import Compiled
 from ._jobs import DIRECT, Kind
 from ._library import load_library
+from ._loops import Looping
 from ._plan import Buffer, Plan
 
 _OLD_XLA = jax.__version_info__ < (0, 12)
 _ARRAYS_PER_KERNEL = 16
 
 
-class Cpu(Xla):
+class Cpu(Looping):
     @classmethod
     def describe(cls) -> str:
         return load_library().description
@@ -69,14 +69,6 @@ class Cpu(Xla):
         table_bits, row_bits = (lax.bitcast_convert_type(x, jnp.uint16) for x in (table, rows))
         bits = scatter("set", table_bits, ids, row_bits, self.context.stored_shape(table))
         return [lax.bitcast_convert_type(bits, table.dtype)]
-
-    def sum_rows(
-        self, owners: jax.Array, *terms: jax.Array, layout: TermLayout, count: int
-    ) -> Arrays:
-        """Padding is dropped, so it needs no mask."""
-        values = slot_values(terms, layout)
-        sums = jnp.zeros_like(values, shape=(count, *values.shape[1:]))
-        return [sums.at[owners].add(values, mode="drop", wrap_negative_indices=False)]
 
     def sum_squares(self, *squares: jax.Array, axes: Axes) -> Arrays:
         """It is quicker when one kernel reads several arrays of one shape."""
