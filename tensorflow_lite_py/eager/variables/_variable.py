@@ -25,6 +25,7 @@ from ._placement import ANYWHERE, Placement, default_placement, placing
 from ._values import checked, initial_array
 
 Constraint = Callable[[jax.Array], jax.Array]
+_rows = jax.jit(operator.getitem, inline=True)  # eager indexing dispatches six ops
 
 
 class Variable(ActsAsArray):
@@ -173,7 +174,8 @@ class Variable(ActsAsArray):
     def __getitem__(self, index: Any) -> jax.Array:
         index = jax.tree.map(_checked_index, index)  # reads any Variables before taking the lock
         with _borrowed(self) as array:
-            result = array[index]
+            is_ids = isinstance(index, jax.Array) and index.ndim and index.dtype == np.int32
+            result = _rows(array, index) if is_ids and current_frame() is None else array[index]
             if result.size == array.size and current_frame() is None:  # as in v[...]
                 self._cell.share()
         return result
