@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import tensorflow_lite_py as tfl
@@ -52,10 +53,11 @@ def contender(work: Work, step: Callable[..., Any], tx: Any) -> Contender:
     params = tables, list(map(jnp.array, work.initial_mlp()))
     state, jitted = tx.init(params), jax.jit(step, donate_argnums=(0, 1))
 
-    def run(ids: list[jax.Array]) -> jax.Array:
+    def run(*batches: list[jax.Array]) -> jax.Array:
         nonlocal params, state
-        params, state, value = jax.block_until_ready(jitted(params, state, ids))
-        return value
+        for ids in batches:
+            params, state, value = jitted(params, state, ids)
+        return jax.block_until_ready((params, state, value))[2]
 
     return Contender(run, partial(ids_on_device, work))
 
@@ -76,6 +78,29 @@ def stock(
     tx = tx or optax.adagrad(LEARNING_RATE)
     step = make_step(work, jax.value_and_grad, tx, lookup)
     return contender(work, tfl.row_sparse(step, strict=True, lazy=lazy) if wrap else step, tx)
+
+
+def repeated(work: Work, count: int, wrap: bool, scan: bool) -> Contender:
+    """That many steps in each call: in one `scan`, or else each dispatched by a Python loop."""
+    tx = (optax.adagrad if wrap else tfl.optimizers.sparse_adagrad)(LEARNING_RATE)
+    grad, lookup = (jax, indexing) if wrap else (tfl, tfl.embedding_lookup)
+    step = make_step(work, grad.value_and_grad, tx, lookup)
+    step = tfl.row_sparse(step) if wrap else step
+
+    def scanned(params: Any, state: Any, batches: list[jax.Array]) -> Any:
+        def body(carry: Any, ids: list[jax.Array]) -> Any:
+            *carry, value = step(*carry, ids)
+            return carry, value
+
+        carry, values = jax.lax.scan(body, [params, state], batches)
+        return *carry, values[-1]
+
+    def prepare(call: int) -> Any:
+        batches = [work.ids(count * call + i) for i in range(count)]
+        batches = [jax.tree.map(lambda *x: np.stack(x), *batches)] if scan else batches
+        return jax.block_until_ready(jax.device_put(batches))
+
+    return Contender(contender(work, scanned if scan else step, tx).run, prepare)
 
 
 def by_refs(work: Work) -> Contender:

@@ -85,6 +85,9 @@ def fbgemm(work: Work, rowwise: bool = False) -> Contender | None:
     training = cpu_peer("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     if training is None or (torch := peer("torch")) is None:
         return None
+    if any(table.width % 4 for table in work.tables):
+        print("skipped FBGEMM: it takes only widths that are multiples of 4")
+        return None
     place = training.EmbeddingLocation.HOST, training.ComputeDevice.CPU
     features = [i for i, t in enumerate(work.tables) for _ in range(1 if t.bag else t.lookups)]
     tables = training.SplitTableBatchedEmbeddingBagsCodegen(

@@ -8,8 +8,9 @@ import optax
 
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps
-from benchmarks.harness import OURS, Result, race
-from benchmarks.training import IDS, peers, race_steps
+from benchmarks.harness import WRAPPED, Result, race
+from benchmarks.limit import c_loop
+from benchmarks.training import IDS, both_routes, peers, race_steps
 from benchmarks.work import LEARNING_RATE, Table, Work
 
 
@@ -33,16 +34,14 @@ def heights(ids: str) -> Result:
     return race(f"Tables of width 4, with each step's temporaries, {ids} ids", contenders)
 
 
-def width(size: int) -> Result:
-    work = Work((Table(10**6, size), Table(10**6, size, lookups=2)))
-    return race_steps(f"Rows of {size}", {OURS: jax_steps.by_grad(work)} | peers(work))
+def width(size: int, ids: str) -> Result:
+    work = Work((Table(10**6, size), Table(10**6, size, lookups=2)), zipf=ids == "Zipf")
+    return race_steps(f"Rows of {size}, {ids} ids", both_routes(work) | peers(work))
 
 
 def batch(size: int, ids: str) -> Result:
     work = Work(batch=size, zipf=ids == "Zipf")
-    return race_steps(
-        f"Batch of {size:,}, {ids} ids", {OURS: jax_steps.by_grad(work)} | peers(work)
-    )
+    return race_steps(f"Batch of {size:,}, {ids} ids", both_routes(work) | peers(work))
 
 
 def dtypes(route: str, ids: str) -> Result:
@@ -65,6 +64,18 @@ def rounding(ids: str) -> Result:
     return race(f"Stochastic rounding, {ids} ids", contenders)
 
 
+def in_a_scan(route: str, ids: str) -> Result:
+    steps = partial(jax_steps.repeated, Work(zipf=ids == "Zipf"), 8, wrap=route == "row_sparse")
+    contenders = {"in a scan": steps(scan=True), "in a Python loop": steps(scan=False)}
+    return race_steps(f"Eight steps by {route}, {ids} ids", contenders)
+
+
+def limit(ids: str) -> Result:
+    work = Work(zipf=ids == "Zipf")
+    contenders = {WRAPPED: jax_steps.stock(work, wrap=True), "a C loop over its rows": c_loop(work)}
+    return race(f"The main step's share of the limit, {ids} ids", contenders)
+
+
 def tenfold(size: int) -> Result:
     contenders = {f"batch of {n:,}": jax_steps.by_grad(Work(batch=n)) for n in (size, 10 * size)}
     return race(f"Ten times {size:,}", contenders)
@@ -73,9 +84,11 @@ def tenfold(size: int) -> Result:
 def run() -> list[Result]:
     return [
         *map(heights, IDS),
-        *map(width, (16, 32, 128)),
+        *(width(size, ids) for size in (1, 2, 3, 4, 16, 32, 128) for ids in IDS),
         *(batch(size, ids) for size in (256, 1024, 4096, 16_384, 65_536) for ids in IDS),
         *(dtypes(route, ids) for route in ("tfl.grad", "row_sparse") for ids in IDS),
         *map(rounding, IDS),
+        *(in_a_scan(route, ids) for route in ("tfl.grad", "row_sparse") for ids in IDS),
+        *map(limit, IDS),
         *map(tenfold, (256, 4096)),
     ]
