@@ -19,7 +19,7 @@ LAYERS = """
     _norms sparse ops metrics sampling losses
     autodiff autodiff.rules autodiff._layout autodiff._reach autodiff._sparsity_patterns
     autodiff._traffic autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
-    autodiff._pullback autodiff._grad
+    autodiff._forward autodiff._pullback autodiff._grad
     autodiff._steps autodiff._speed_up autodiff._keras_copies autodiff.explain autodiff._row_sparse
     optimizers
     eager.variables eager.tape eager eager.checkpoints
