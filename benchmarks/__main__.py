@@ -16,6 +16,7 @@ SUITES = [
     "wrapping",
     "any_step",
     "scaling",
+    "models",
     "processes",
     "raw_ids",
     "text_features",

@@ -216,7 +216,6 @@ def _without_wrong(
 
 
 def _lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """No table enters an inner `jit`, where a kernel could not see that it is in memory."""
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
         rows = kernels.look_up(table, jnp.full(1, len(table), jnp.int32))
         return rows[:0].reshape(*ids.shape, *table.shape[1:])
