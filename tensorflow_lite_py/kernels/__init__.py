@@ -38,6 +38,7 @@ from .primitives._merge import Term, group_ids, joined_values, read_sums, sum_ro
 from .primitives._opaque import call_opaque
 from .primitives._pixels import computed_once, take_pixels
 from .primitives._queue import packed
+from .primitives._rounding import round_at_random_p
 from .primitives._rows import (
     WRITES,
     add_rows,
@@ -47,8 +48,6 @@ from .primitives._rows import (
     take_rows,
     zero_padding,
 )
-from .primitives._rounding import round_at_random_p
-from .primitives._rows import WRITES, add_rows, add_rows_p, set_rows, take_rows, zero_padding
 from .primitives._sharding import (
     explicit_sharding,
     gather_across,
