@@ -40,8 +40,9 @@ sanitize: $(VENV)/has-test
 	  -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 	cd out/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	  $(abspath $(VENV))/bin/python $(PYTEST) --capture=sys -k "not (without_library or accelerator or avx2)" \
-	  tests/kernels/test_forms.py tests/kernels/test_library.py::test_installing_built_the_library
+	  $(abspath $(VENV))/bin/python $(PYTEST) --capture=sys -k "not (without_library or accelerator or avx2 or threads)" \
+	  tests/kernels/test_forms.py tests/kernels/test_serving_forms.py \
+	  tests/kernels/test_library.py::test_installing_built_the_library
 
 # Compiles for the card, which it does not need.
 h100: $(VENV)/has-h100

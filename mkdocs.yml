@@ -68,6 +68,7 @@ nav:
       - replicas.md
       - sampling.md
       - retrieval.md
+      - quantized.md
       - metrics.md
       - clipping.md
       - pooling.md

@@ -23,6 +23,7 @@ SUITES = [
     "vocabulary",
     "word2vec",
     "retrieval",
+    "quantized",
     "ops",
     "pooling",
     "eager",

@@ -11,7 +11,7 @@ import tensorflow_lite_py as tfl
 from benchmarks.harness import OURS, Contender, Result, cpu_peer, race
 from benchmarks.ops import jitted
 
-ROWS, WIDTH = 1_000_000, 32
+ROWS = 1_000_000
 # Queries in a block and rows in a chunk. PyTorch gets whichever pair is its fastest here.
 TILES = [
     *((1024, 2**power) for power in (12, 14, 16)),
@@ -52,7 +52,7 @@ def pytorch(torch: ModuleType, queries: np.ndarray, table: np.ndarray, k: int) -
 
 
 def flat_index(faiss: ModuleType, queries: np.ndarray, table: np.ndarray, k: int) -> Contender:
-    index = faiss.IndexFlatIP(WIDTH)
+    index = faiss.IndexFlatIP(table.shape[1])
     index.add(table)
     return Contender(lambda: index.search(queries, k))
 
@@ -63,9 +63,9 @@ def scratch_memory(function, *arguments) -> str:
 
 
 def search(table: np.ndarray, count: int, k: int) -> Result:
-    rng = np.random.default_rng(1)
+    rng, width = np.random.default_rng(1), table.shape[1]
     queries, seen = (
-        rng.standard_normal((count, WIDTH), np.float32),
+        rng.standard_normal((count, width), np.float32),
         rng.integers(0, ROWS, (count, 100)),
     )
 
@@ -81,7 +81,9 @@ def search(table: np.ndarray, count: int, k: int) -> Result:
     for name, contender in contenders.items():
         np.testing.assert_allclose(np.asarray(contender.run()[0]), expected, 1e-4, err_msg=name)
     contenders[f"{OURS}, 100 ids excluded"] = jitted(ours, queries, table, seen)
-    result = race(f"Top {k} for {count:,} × 1M × {WIDTH}", contenders, rounds=5, warm_up=1)
+    for bits in 8, 4:
+        contenders[f"{OURS}, int{bits}"] = jitted(ours, queries, tfl.quantize_table(table, bits))
+    result = race(f"Top {k} for {count:,} × 1M × {width}", contenders, rounds=5, warm_up=1)
     print(" ", scratch_memory(ours, queries, table, seen))
     return result
 
@@ -111,6 +113,6 @@ def auc() -> Result:
 
 
 def run() -> list[Result]:
-    table = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
-    searches = [search(table, count, k) for count, k in [(1024, 10), (1024, 100), (1, 10)]]
+    tables = (np.random.default_rng(0).standard_normal((ROWS, n), np.float32) for n in (32, 128))
+    searches = [search(x, *size) for x in tables for size in [(1024, 10), (1024, 100), (1, 10)]]
     return [*searches, recall(), auc()]

@@ -14,6 +14,7 @@ from .optimizers import sparse_apply_adagrad
 from .sparse._indexed_slices import IndexedSlices
 from .sparse._keys import hash_ids, id_keys, jagged_keys
 from .sparse._lookup import embedding_bag, embedding_lookup
+from .sparse._quantized import QuantizedTable, quantize_table
 from .sparse._reset import reset_rows
 from .sparse._vocabulary import Vocabulary, VocabularyState
 
@@ -41,6 +42,7 @@ __all__ = [
     "GradientTape",
     "IndexedSlices",
     "Optimizer",
+    "QuantizedTable",
     "Reuse",
     "StreamingMetric",
     "TableReport",
@@ -72,6 +74,7 @@ __all__ = [
     "losses",
     "metrics",
     "optimizers",
+    "quantize_table",
     "reset_rows",
     "restore_checkpoint",
     "row_sparse",

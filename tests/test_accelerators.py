@@ -92,6 +92,9 @@ OPS = {
     "GroupedPrecision": measured(metrics.GroupedPrecision()),
     "GroupedRecall": measured(metrics.GroupedRecall()),
     "top_k": lambda t, r, i: tfl.top_k(r, t, 10, exclude=i),
+    "quantized": lambda t, r, i: tfl.top_k(
+        tfl.embedding_lookup(q := tfl.quantize_table(t, 4), i), q, 3, allowed=t[:, 0] > 0
+    ),
     "NDCG": measured(metrics.NDCG()),
     "AUC": lambda t, r, i: metrics.AUC()(r[:, 0], i),
     "PrecisionAtK": lambda t, r, i: metrics.PrecisionAtK(3)(r, i, exclude=i),

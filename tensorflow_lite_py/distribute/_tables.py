@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from .._arrays import as_ids, as_size, check_fits, check_not_negative
 from ..kernels import MAX_HEIGHT
+from ..sparse._quantized import QuantizedTable
 
 
 def padded_rows(rows: int, mesh: Mesh) -> int:
@@ -31,7 +32,7 @@ def padded_rows(rows: int, mesh: Mesh) -> int:
     return rows + -rows % mesh.size
 
 
-def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.Array:
+def shard_table(table: ArrayLike | QuantizedTable | Callable[[], Any], mesh: Mesh) -> Any:
     """Splits a table over devices, so that no host has to hold all of it.
 
     Args:
@@ -40,12 +41,14 @@ def shard_table(table: ArrayLike | Callable[[], jax.Array], mesh: Mesh) -> jax.A
         mesh: its size must divide the row count; see `padded_rows`.
 
     Returns:
-        An ordinary array, with an equal run of the rows on each device.
+        An ordinary array or `QuantizedTable`, with an equal run of the rows on each device.
 
     >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     >>> tfl.distribute.shard_table(lambda: jnp.ones((64, 4)), mesh).shape
     (64, 4)
     """
+    if isinstance(table, QuantizedTable):
+        return jax.tree.map(lambda packed: shard_table(packed, mesh), table)
 
     def make() -> jax.Array:
         return _checked(table())  # type: ignore[operator]

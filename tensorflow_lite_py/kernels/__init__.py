@@ -37,6 +37,7 @@ from .primitives._lookups import (
 from .primitives._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
 from .primitives._opaque import call_opaque
 from .primitives._pixels import computed_once, take_pixels
+from .primitives._quantized import decode_rows, encode_rows, sum_quantized_bags_p
 from .primitives._queue import packed
 from .primitives._rounding import round_at_random_p
 from .primitives._rows import (
@@ -48,6 +49,7 @@ from .primitives._rows import (
     take_rows,
     zero_padding,
 )
+from .primitives._selection import best_ids
 from .primitives._sharding import (
     explicit_sharding,
     gather_across,
@@ -62,6 +64,7 @@ from .primitives._sharding import (
     unsplit,
 )
 from .primitives._squares import Axes, add_up, sum_squares, sum_squares_p
+from .primitives._top_k import top_k_p
 from .primitives._touched import (
     SparsityPattern,
     cover_p,

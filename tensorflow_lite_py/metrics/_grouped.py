@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._arrays import as_ids, check_not_negative, promoting
+from ..kernels import best_ids
 from ..ops._over_rows import in_mesh_of, over_rows
-from ..ops._selection import best_ids
 from . import _sets
 from ._metric import Metric
 from ._rows import check_has_rows, id_rows

@@ -9,17 +9,26 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from .._arrays import as_floats, as_ids, as_values, broadcasts_to, check_unmasked, promoting
-from ..kernels import MAX_HEIGHT
-from ..sparse._lookup import borrowed, embedding_lookup
+from .._arrays import (
+    Arrays,
+    as_floats,
+    as_ids,
+    as_values,
+    broadcasts_to,
+    check_unmasked,
+    promoting,
+    summing_dtype,
+)
+from ..kernels import MAX_HEIGHT, saturate_ids
+from ..sparse._lookup import embedding_lookup
+from ..sparse._quantized import QuantizedTable, Table, borrowed
 from ._over_rows import in_mesh_of
 from ._search import search
-from ._selection import Best
 
 
 def top_k(
     queries: ArrayLike,
-    table: ArrayLike,
+    table: ArrayLike | QuantizedTable,
     k: int,
     *,
     exclude: ArrayLike | None = None,
@@ -30,13 +39,13 @@ def top_k(
     It is exact, and never holds all the scores. Ties go to the lower id, on any number of devices.
     A NaN score ranks as -inf and is returned as NaN. A row that scores -inf is still a candidate.
 
-    Products use JAX's highest precision. For 16-bit input they are summed and ranked in float32,
-    and only the returned scores are rounded. The scores' gradient is that of a lookup of the rows
+    Products have at least float32's precision. 16-bit input is summed and ranked in float32, and
+    only the returned scores are rounded. The scores' gradient is that of a lookup of the rows
     found, so the table's stays sparse.
 
     Args:
         queries: `[..., width]` floats.
-        table: `[rows, width]` floats. It may be a Variable, or split over devices.
+        table: `[rows, width]` floats. It may be a Variable, quantized, or split over devices.
         k: how many rows to find for each query; a static integer from 1 to `rows`.
         exclude: ids that are never returned: `[..., e]`, or `[...]` for one for each query. Give
             the leading axes a size of 1 to share them. Negative ids, and ids past the table, are
@@ -60,8 +69,9 @@ def top_k(
             f"k must be a static integer, got {k!r}. Under jit, list it in static_argnames."
         ) from None
     with borrowed(table) as table:
-        queries, table = _real(queries, "queries"), _real(table, "table")
-        if table.ndim != 2 or not 0 < len(table) <= MAX_HEIGHT:
+        queries = _real(queries, "queries")
+        table = table if isinstance(table, QuantizedTable) else _real(table, "table")
+        if len(table.shape) != 2 or not 0 < len(table) <= MAX_HEIGHT:
             raise ValueError(
                 f"table must be [rows, width], with 1 to {MAX_HEIGHT} rows; got {table.shape}."
             )
@@ -74,7 +84,7 @@ def top_k(
             raise ValueError(f"k must be from 1 to the table's {len(table)} rows, got {k}.")
         excluded = None if exclude is None else _excluded(exclude, queries.shape[:-1])
         masks = None if allowed is None else _masks(allowed, queries.shape[:-1], len(table))
-        with in_mesh_of(table, queries):
+        with in_mesh_of(*jax.tree.leaves(table), queries):
             return _top_k(queries, table, k, excluded, masks)
 
 
@@ -115,20 +125,25 @@ def _masks(allowed: ArrayLike, rows: tuple[int, ...], height: int) -> jax.Array:
 @promoting()
 def _top_k(
     queries: jax.Array,
-    table: jax.Array,
+    table: Table,
     k: int,
     exclude: jax.Array | None,
     allowed: jax.Array | None,
-) -> Best:
-    if exclude is not None and exclude.shape[:-1] != queries.shape[:-1]:
+) -> tuple[jax.Array, jax.Array]:
+    if exclude is None or exclude.shape[-1] == 0:
+        exclude = jnp.full(1, -1, jnp.int32)
+    if exclude.shape[:-1] != queries.shape[:-1]:
         exclude = jnp.broadcast_to(exclude, (*queries.shape[:-1], exclude.shape[-1]))
-    scores, ids = search(lax.stop_gradient(queries), lax.stop_gradient(table), k, exclude, allowed)
-    return _differentiable(scores, ids, queries, table).astype(jnp.result_type(queries, table)), ids
+    rows, bits = (table.packed, table.bits) if isinstance(table, QuantizedTable) else (table, 0)
+    fixed = lax.stop_gradient((rows, queries.astype(summing_dtype(queries.dtype, table.dtype))))
+    scores, ids = search(*fixed, saturate_ids(exclude, len(table)), allowed, k, bits)
+    dtype = jnp.result_type(queries, table.dtype if bits else table)
+    return _differentiable(scores, ids, queries, table).astype(dtype), ids
 
 
 @jax.custom_jvp
 def _differentiable(
-    scores: jax.Array, ids: jax.Array, queries: jax.Array, table: jax.Array
+    scores: jax.Array, ids: jax.Array, queries: jax.Array, table: Table
 ) -> jax.Array:
     """The scores, with the gradient of a lookup: it costs the rows found, not the search."""
     return scores
@@ -136,11 +151,11 @@ def _differentiable(
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
 @promoting()
-def _tangent(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Best:
+def _tangent(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     (scores, ids, queries, table), (_, _, d_queries, d_table) = primals, tangents
     tangent = jnp.zeros_like(scores)
     for left, right in (d_queries, table), (queries, d_table):
-        if not (isinstance(left, SymbolicZero) or isinstance(right, SymbolicZero)):
+        if not any(isinstance(x, SymbolicZero) for x in jax.tree.leaves((left, right))):
             rows = embedding_lookup(right, ids, padding_id=-1).astype(scores.dtype)
             tangent += (left[..., None, :] * rows).sum(-1)
     return _differentiable(*primals), tangent

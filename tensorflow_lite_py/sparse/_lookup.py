@@ -1,9 +1,8 @@
 """Embedding lookups and bags."""
 
 import operator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial, singledispatch
-from typing import Any, cast, get_args
+from functools import partial
+from typing import cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +22,11 @@ from .._arrays import (
 from .._norms import shrink_to_norm
 from . import _combiners
 from ._combiners import Combiner
-
-
-@singledispatch
-def borrowed(table: Any) -> AbstractContextManager[ArrayLike]:
-    """The table's array, for the length of a block. A Variable gives its own, without a copy.
-
-    It is locked meanwhile. Two locks could deadlock, so read any other Variable beforehand.
-    """
-    return nullcontext(table)
+from ._quantized import QuantizedTable, Table, borrowed, sum_bags
 
 
 def embedding_lookup(
-    table: ArrayLike,
+    table: ArrayLike | QuantizedTable,
     ids: ArrayLike,
     *,
     padding_id: int | None = None,
@@ -46,7 +37,7 @@ def embedding_lookup(
     An id out of range raises. If it is traced, as under `jit`, its row reads as NaN.
 
     Args:
-        table: `[rows, ...]`.
+        table: `[rows, ...]`. It may be quantized.
         ids: integers of any shape.
         padding_id: an id that reads zeros and gets no gradient. It may be out of range, like -1.
         max_norm: rows with a larger L2 norm are scaled down to it. The table is not changed.
@@ -68,7 +59,7 @@ def embedding_lookup(
 
 
 def embedding_bag(
-    table: ArrayLike,
+    table: ArrayLike | QuantizedTable,
     ids: ArrayLike,
     weights: ArrayLike | None = None,
     *,
@@ -88,7 +79,7 @@ def embedding_bag(
     do not.
 
     Args:
-        table: `[rows, ...]` floats.
+        table: `[rows, ...]` floats. It may be quantized.
         ids: `[..., width]`, a bag along the last axis; or `[n]` with `segment_ids`.
         weights: one for each id; 1 by default. They get gradients too. One that is not finite
             makes its bag NaN, unless its id is padding.
@@ -111,10 +102,11 @@ def embedding_bag(
     )
     with borrowed(table) as table:
         table, slots = _checked(table, ids, padding_id)
-        as_floats(table, "table")
+        if isinstance(table, jax.Array):
+            as_floats(table, "table")
         if combiner not in get_args(Combiner):
             raise ValueError(f"combiner must be 'sum', 'mean', 'sqrtn' or 'max', got {combiner!r}.")
-        if combiner == "max" and (weights is not None or jnp.iscomplexobj(table)):
+        if combiner == "max" and (weights is not None or table.dtype.kind == "c"):
             raise ValueError("The combiner 'max' needs a real table, and takes no weights.")
         if weights is not None and (weights := jnp.asarray(weights)).shape != slots.shape:
             raise ValueError(
@@ -137,7 +129,7 @@ def embedding_bag(
             shares = _combiners.shares_of(slots != len(table), weights, summing_dtype(table.dtype))
         weights = None if weights is None else shares
         if segment_ids is None and slots.size != 0 and max_norm is None and combiner != "max":
-            sums = kernels.sum_bags(table, slots, weights)
+            sums = sum_bags(table, slots, weights)
         else:
             rows = _shrunk(_lookup(table, slots), max_norm, slots.ndim)
             if combiner == "max":
@@ -151,16 +143,16 @@ def embedding_bag(
 
 
 def _checked(
-    table: ArrayLike, ids: ArrayLike, padding_id: int | None
-) -> tuple[jax.Array, jax.Array]:
+    table: ArrayLike | QuantizedTable, ids: ArrayLike, padding_id: int | None
+) -> tuple[Table, jax.Array]:
     """The ids come back as the kernels read them, with the table's height for padding."""
     if isinstance(table, list | tuple) and any(map(_may_be_shard, table)):
         raise TypeError(
             "table is a list of tables, which TensorFlow would take for the shards of one. Pass "
             "one array or Variable; tfl.distribute.shard_table splits it over devices."
         )
-    table = jnp.asarray(table)
-    if table.ndim == 0 or not 0 < len(table) <= kernels.MAX_HEIGHT:
+    table = table if isinstance(table, QuantizedTable) else jnp.asarray(table)
+    if not table.shape or not 0 < len(table) <= kernels.MAX_HEIGHT:
         raise ValueError(
             f"table must have from 1 to {kernels.MAX_HEIGHT} rows, got shape {table.shape}."
         )
@@ -215,7 +207,9 @@ def _without_wrong(
     return jnp.where(is_usable, ids, height), ~is_usable & (ids != height)
 
 
-def _lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _lookup(table: Table, ids: jax.Array) -> jax.Array:
+    if isinstance(table, QuantizedTable):
+        return sum_bags(table, ids[..., None], None)
     if ids.size == 0:  # JAX would trace no lookup at all, so the gradient would be dense
         rows = kernels.look_up(table, jnp.full(1, len(table), jnp.int32))
         return rows[:0].reshape(*ids.shape, *table.shape[1:])

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
+from tests.kernels.conftest import without_library  # noqa: F401
 from tests.support import MIB, assert_close, is_sparse, normal, struct, temporaries
 
 
@@ -36,6 +37,7 @@ def awkward(seed, height):
     return queries, table
 
 
+@pytest.mark.usefixtures("without_library")
 def test_matches_a_stable_sort_over_chunks_and_blocks_that_do_not_divide():
     queries, table = awkward(0, 70_001)
     table[[0, 46_650, 70_000]] = 50  # at the ends, and where the last two chunks overlap
@@ -65,6 +67,7 @@ def test_allowed_rows_for_all_queries_or_for_each(masks):
         assert_close(found, tuple(x.reshape(2, 4, 5) for x in expected), 0, 0)
 
 
+@pytest.mark.usefixtures("without_library")
 def test_a_few_allowed_rows_far_down_a_tall_table():
     queries, table = awkward(0, 70_001)
     table[[40_000, 70_000], 1] = np.nan, -np.inf
@@ -104,10 +107,11 @@ def test_leading_axes_vmap_and_shared_exclusions():
     @jax.jit
     def both(queries):
         one = partial(tfl.top_k, table=table, k=2, exclude=exclude[0])
-        return tfl.top_k(queries, table, 2, exclude=exclude), jax.vmap(one)(queries)
+        by_table = jax.vmap(lambda *x: one(x[0], table=x[1]))(queries, jnp.stack([table] * 2))
+        return tfl.top_k(queries, table, 2, exclude=exclude), jax.vmap(one)(queries), by_table
 
     expected = by_sorting(np.reshape(queries, (6, 4)), table, 2, [exclude] * 6)
-    assert_close(both(queries), (tuple(x.reshape(2, 3, 2) for x in expected),) * 2)
+    assert_close(both(queries), (tuple(x.reshape(2, 3, 2) for x in expected),) * 3)
     assert jax.eval_shape(lambda: tfl.top_k(queries[:0], table, 2))[1].shape == (0, 3, 2)
 
 
@@ -129,6 +133,7 @@ def test_scores_have_the_gradient_of_a_lookup_for_variables_too():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.usefixtures("without_library")
 def test_memory_follows_neither_the_table_nor_the_batch(dtype):
     count, height = (1024, 10**6) if dtype == jnp.float32 else (10_000, 10**7)
     queries, table = struct(count, 32, dtype=dtype), struct(height, 32, dtype=dtype)

@@ -15,7 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from ... import _callers
 from ..._arrays import as_values, check_fits
 from ...sparse._indexed_slices import IndexedSlices, is_sparse
-from ...sparse._lookup import borrowed, embedding_lookup
+from ...sparse._lookup import embedding_lookup
+from ...sparse._quantized import borrowed
 from . import _access, _scatter
 from ._access import writing, writing_one
 from ._cell import Cell, label_for

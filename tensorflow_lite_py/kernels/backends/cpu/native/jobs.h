@@ -11,10 +11,12 @@
 #include "plan.h"
 #include "program.h"
 #include "queues.h"
+#include "serving.h"
 
 namespace tfl {
 
-using Job = std::variant<Lookup, Bags, Program, Grouping, Queues>;  // as in _jobs.py
+// As in _jobs.py.
+using Job = std::variant<Lookup, Bags, Program, Grouping, Queues, QuantizedBags, TopK>;
 
 template <size_t kKind = 0>
 Job ReadJob(size_t kind, Plan& plan) {

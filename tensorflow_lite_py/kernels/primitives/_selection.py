@@ -15,7 +15,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from .._arrays import vary_alike, widen
+from ..._arrays import vary_alike, widen
+from ._ids import in_range
 
 Best = tuple[jax.Array, jax.Array]  # scores and their ids, best first
 Columns = Callable[[jax.Array, int], jax.Array]  # for a run of ids, given its start and size
@@ -48,7 +49,8 @@ def best_in_chunks(
     none = widen(columns(jnp.int32(0), 1)[:, :0])
     if exclude is None:  # without a scatter, older XLA copies a chunk once for each of its uses
         exclude = _padded(none.astype(jnp.int32), 1, -1)
-    none, struck = vary_alike(none, in_range(exclude, width))
+    exclude = jnp.where(in_range(exclude, width), exclude.astype(jnp.int32), -1)
+    none, struck = vary_alike(none, exclude)
 
     def add_chunk(columns: Columns, struck: jax.Array, index: jax.Array, best: Best) -> Best:
         start = jnp.minimum(index * size, width - size)  # the last chunk overlaps the one before
@@ -89,11 +91,6 @@ def slice_in_loop(x: jax.Array, start: jax.Array, size: int, axis: int = 0) -> j
     if x.dtype.itemsize < 4:  # or older XLA would widen all of a bfloat16 array, before the loop
         x, start = lax.optimization_barrier((x, start))
     return lax.dynamic_slice_in_dim(x, start, size, axis)
-
-
-def in_range(ids: jax.Array, width: int) -> jax.Array:
-    """As int32, with -1 for each that names no column."""
-    return jnp.where((ids >= 0) & (ids < width), ids.astype(jnp.int32), -1)
 
 
 def _layout(width: int, chunk: int, k: int) -> tuple[int, int, int]:
