@@ -23,7 +23,7 @@ def numbers_of(ids: Any) -> np.ndarray:
     if _kind(ids) in "iu":
         return _of_integers(ids)
     is_extension = not isinstance(getattr(ids, "dtype", None), np.dtype)
-    column = getattr(ids, "array", ids) if is_extension else None  # what a pandas Series holds
+    column: Any = getattr(ids, "array", ids) if is_extension else None  # a pandas Series has one
     if type(column).__name__ == "IntegerArray":  # its public methods would make three copies
         return _of_integers(column._data, column._mask)
     if type(column).__name__ == "Categorical":

@@ -137,6 +137,16 @@ def test_integers_truncate_toward_zero_and_never_wrap(dtype, width, ratio):
         assert_array_equal(np.asarray(largest)[cell], x[window].max((1, 2)))
 
 
+def test_images_that_get_huge_pages_pool_as_their_halves_do():
+    def pooled(x):
+        y, pullback = jax.vjp(lambda x: tfl.fractional_max_pool(x, 1.2, key=key).output, x)
+        return y, *pullback(y)
+
+    key, x = jax.random.key(0), np.random.default_rng(0).random((2, 160, 160, 128), np.float32)
+    for whole, *halves in zip(pooled(x), pooled(x[:1]), pooled(x[1:]), strict=True):
+        assert np.array_equal(whole, np.concatenate(halves))
+
+
 def test_ratio_one():
     x = image([1, 2, 9, 3])
     assert_array_equal(avg_pool(x, 1).output, x)

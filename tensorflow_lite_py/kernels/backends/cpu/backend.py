@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from ...._arrays import Arrays
@@ -27,6 +28,7 @@ from ._plan import Buffer, Plan
 
 _OLD_XLA = jax.__version_info__ < (0, 12)
 _ARRAYS_PER_KERNEL = 16
+_MAPPED_AFRESH = 2**24  # bytes, from which glibc seldom has a block to reuse
 
 
 class Cpu(Looping):
@@ -38,8 +40,12 @@ class Cpu(Looping):
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
         return load_library().target is None and dtype == jnp.bfloat16 and _OLD_XLA
 
+    @property
+    def _library(self) -> str | None:
+        return None if self.context.partitioned or self.context.exported else load_library().target
+
     def run(self, kernel: Kernel, *arrays: jax.Array, **params: Any) -> Arrays:
-        library = not (self.context.partitioned or self.context.exported) and load_library().target
+        library = self._library
         jobs = list(with_operands(jobs_of(kernel, arrays, params), arrays)) if library else []
         if not (library and any(taken := [self._takes(*job) for job in jobs])):
             return super().run(kernel, *arrays, **params)
@@ -79,14 +85,28 @@ class Cpu(Looping):
         return [add_up([_add_together(*batch) for batch in batches], axes)]
 
     def computed_once(self, images: jax.Array) -> Arrays:
-        """Older XLA stores each gather behind an array that has two readers, barrier or not.
+        """Large images are written over a result of the library's, which has huge pages.
 
-        It does not look behind one more gather, so this one moves nothing.
+        XLA's own would cost a page fault for each 4 KiB, and that takes longer than a pool.
         """
-        if images.ndim > 4:
-            return jax.vmap(self.computed_once)(images)
-        axes = (lax.iota(jnp.int32, length) for length in images.shape[1:3])
-        return [take_pixels(images, *axes) if _OLD_XLA else images]
+        images = _behind_a_gather(images) if _OLD_XLA else images
+        if not ((library := self._library) and images.size * images.itemsize >= _MAPPED_AFRESH):
+            return [images]
+        plan = Plan(self.context)  # with no job
+        plan.result(images)
+        plan.result(ShapedArray((), np.dtype(np.float32)))
+        blank, anything = plan.run(library)
+        return [jnp.where((anything < 0) & (anything > 1), blank, images)]
+
+
+def _behind_a_gather(images: jax.Array) -> jax.Array:
+    """Older XLA stores each gather behind an array that has two readers, barrier or not.
+
+    It does not look behind one more gather, so this one moves nothing.
+    """
+    if images.ndim > 4:
+        return jax.vmap(_behind_a_gather)(images)
+    return take_pixels(images, *(lax.iota(jnp.int32, length) for length in images.shape[1:3]))
 
 
 def _add_together(first: jax.Array, *others: jax.Array) -> jax.Array:
