@@ -15,9 +15,8 @@ namespace tfl {
 // bucket owns all those with its id, and the others race again under a new hash.
 class Grouping {
  public:
-  explicit Grouping(Plan& plan)
-      : ids_(plan.Buffer()), distinct_(plan.Buffer()), owners_(plan.Buffer()) {
-    height_ = plan.Number();
+  explicit Grouping(Plan& plan) {
+    plan.Read(ids_, distinct_, owners_, height_);
     while ((int64_t{1} << bits_) < 4 * ids_.height && bits_ < 31) ++bits_;
   }
 

@@ -8,10 +8,10 @@
 
 #include "duplicates.h"
 #include "lookups.h"
-#include "plan.h"
 #include "program.h"
+#include "quantized.h"
 #include "queues.h"
-#include "serving.h"
+#include "top_k.h"
 
 namespace tfl {
 

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <mutex>
-#include <variant>
 #include <vector>
 
 #include "blake2b.h"
-#include "floats.h"
 #include "jobs.h"
 #include "pages.h"
-#include "plan.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 

@@ -16,8 +16,7 @@ inline int64_t RowsAhead(const Rows& table) { return table.row_bytes > kCacheLin
 
 class Lookup {
  public:
-  explicit Lookup(Plan& plan)
-      : table_(plan.Buffer()), ids_(plan.Buffer()), out_(plan.Buffer()), clamps_(plan.Number()) {}
+  explicit Lookup(Plan& plan) { plan.Read(table_, ids_, out_, clamps_); }
 
   int64_t items() const { return ids_.size(); }
   int64_t item_width() const { return table_.width; }
@@ -48,13 +47,12 @@ class Lookup {
   }
 
   Rows table_, ids_, out_;
-  bool clamps_;
+  int64_t clamps_;
 };
 
 class Bags {
  public:
-  explicit Bags(Plan& plan)
-      : table_(plan.Buffer()), ids_(plan.Buffer()), weights_(plan.Buffer()), out_(plan.Buffer()) {}
+  explicit Bags(Plan& plan) { plan.Read(table_, ids_, weights_, out_); }
 
   int64_t items() const { return ids_.height; }
   int64_t item_width() const { return ids_.width * table_.width; }

@@ -60,6 +60,13 @@ class Plan {
     return index < 0 ? Rows{} : buffers_[index];
   }
 
+  void Read(Rows& buffer) { buffer = Buffer(); }
+  void Read(int64_t& number) { number = Number(); }
+  template <class... Fields>
+  void Read(Fields&... fields) {
+    (Read(fields), ...);
+  }
+
   template <class Item>
   std::vector<Item> List() {
     std::vector<Item> items;

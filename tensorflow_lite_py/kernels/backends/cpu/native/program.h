@@ -45,12 +45,9 @@ enum class Op {
 };
 
 struct Instruction {
-  explicit Instruction(Plan& plan)
-      : op(static_cast<Op>(plan.Number())),
-        width(plan.Number()),
-        buffer(plan.Buffer()),
-        immediate(plan.Number()),
-        registers{plan.Number(), plan.Number(), plan.Number(), plan.Number()} {}
+  explicit Instruction(Plan& plan) : op(static_cast<Op>(plan.Number())) {
+    plan.Read(width, buffer, immediate, registers[0], registers[1], registers[2], registers[3]);
+  }
 
   Op op;
   int64_t width;  // of the rows that it works on
@@ -61,14 +58,11 @@ struct Instruction {
 
 class Program {
  public:
-  explicit Program(Plan& plan)
-      : ids_(plan.Buffer()),
-        slots_(plan.Number()),
-        height_(plan.Number()),
-        registers_(plan.Number()),
-        sums_(plan.List<Sums>()),
-        constants_(plan.List<Instruction>()),
-        body_(plan.List<Instruction>()) {
+  explicit Program(Plan& plan) {
+    plan.Read(ids_, slots_, height_, registers_);
+    sums_ = plan.List<Sums>();
+    constants_ = plan.List<Instruction>();
+    body_ = plan.List<Instruction>();
     for (Instruction& step : body_) {
       width_ = std::max(width_, step.width);
       if (step.op == Op::kLoadSlots || step.op == Op::kStoreSlots) by_slot_.push_back(step.buffer);

@@ -10,11 +10,7 @@ namespace tfl {
 
 class Queues {
  public:
-  explicit Queues(Plan& plan)
-      : homes_(plan.Buffer()),
-        slots_(plan.Buffer()),
-        places_(plan.Buffer()),
-        capacity_(plan.Number()) {}
+  explicit Queues(Plan& plan) { plan.Read(homes_, slots_, places_, capacity_); }
 
   int64_t items() const { return 1; }
   int64_t item_width() const { return 2 * homes_.height; }
