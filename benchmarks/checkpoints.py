@@ -106,7 +106,7 @@ class Server:
     def __init__(self, run: Path, template: object) -> None:
         self.run, self.steps = run, sorted(int(x.name) for x in run.iterdir())
         self.state = tfl.restore_checkpoint(run, template, self.steps[0])
-        self.follow(donate=True)  # the first update of a restored array copies it
+        self.follow(donate=True)  # which compiles
 
     def follow(self, donate: bool = False) -> None:
         held, step = self.steps[:2]
@@ -140,10 +140,15 @@ def measure(gigabytes: int, root: Path) -> list[Result]:
     shares["Bytes of an increment"] = sum(x.stat().st_size for x in files_in(last))
     trainer.state = []
 
-    def restore() -> object:
+    def restore() -> list[jax.Array]:
         return jax.block_until_ready(tfl.restore_checkpoint(run, template, first))
 
-    shares["Peak memory of the first restore, beyond its result"] = peak_bytes(restore) - size
+    def resume() -> None:
+        trainer.state = restore()
+        trainer.train(1)
+        trainer.state = []
+
+    shares["Peak memory of a restore and a step, beyond the state"] = peak_bytes(resume) - size
     server = Server(run, template)
     restores = {
         OURS: restore,

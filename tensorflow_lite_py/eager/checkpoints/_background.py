@@ -65,7 +65,7 @@ def _wait_at_exit() -> None:
 
 @atexit.register
 def _exit_if_failed() -> None:
-    """Nothing else sets the exit status by now. It closes no files, so they are flushed."""
+    """Only `os._exit` can still set the status. It would drop what open files have buffered."""
     if _has_failed.is_set():
         for file in [x for x in gc.get_objects() if issubclass(type(x), io.IOBase)]:
             with contextlib.suppress(Exception):

@@ -39,7 +39,7 @@ def within(outer: Box, box: Box) -> tuple[Any, ...]:
 
 
 def chunk_of(shape: Shape, axes: int, most: int) -> Shape:
-    """Cuts the first `axes` into like parts of `most` elements. At most one leaves a remainder."""
+    """A shape of at most `most` elements, or one row, that cuts the first `axes` about evenly."""
     chunk = list(shape)
     for axis in range(axes):
         fits = max(most // math.prod(shape[axis + 1 :]), 1)

@@ -1,6 +1,5 @@
 """Saves and restores state by name. docs/eager-checkpoints.md gives the format."""
 
-from collections import Counter
 from concurrent.futures import Future
 
 import jax
@@ -146,19 +145,18 @@ def restore_checkpoint(
     variables = {name: x for name, x in entries.items() if is_variable(x)}
     with _tracing.under(_tracing.EAGER):
         old = {} if since is None else entries | {name: x.value for name, x in variables.items()}
-        changes = {} if since is None else following.changes_since(since, manifest, old, team)
+        changes = {} if since is None else following.changes(since, manifest, old, partial, team)
         others = {name: x for name, x in entries.items() if name not in changes}
         with errors.reading(path, team):
             arrays = reading.read(manifest, others, team)
-        uses = Counter(map(id, old.values()))
+        spare = following.unshared(old) - variables.keys() if donate else set()
         for name, patches in changes.items():  # only now that nothing more can be found wrong
-            is_spare = donate and name not in variables and uses[id(old[name])] == 1
-            arrays[name] = following.patched(old[name], patches, is_spare)
+            arrays[name] = following.patched(old[name], patches, name in spare)
         values = {name: like(x, arrays.get(name), saved[name].shape) for name, x in entries.items()}
         assign_all(list(variables.values()), [values[name] for name in variables])
     for name in entries.keys() - variables.keys():
         following.remember(values[name], saved[name])
-    commits.note_restore(root, is_last)
+    commits.note_restore(path, is_last)
     return jax.tree.map_with_path(
         lambda path, leaf: leaf if holds_variables(leaf) else values[path_name(path)],
         state,
@@ -174,5 +172,8 @@ def _find(directory: Directory, step: int | None, since: int | None) -> tuple[in
         which = "checkpoint" if step is None else f"checkpoint of step {step}"
         raise FileNotFoundError(f"{directory} holds no whole {which}. See tfl.latest_checkpoint.")
     if since and since > max(numbers) and not steps[-1].rollbacks:
-        raise ValueError(f"state is not step {since}: {directory} has reached only {max(numbers)}.")
+        raise ValueError(
+            f"state is not step {since}: {directory} has reached only {max(numbers)}. If later "
+            "steps were deleted, leave since out."
+        )
     return numbers[-1] if step is None else step, step in (None, numbers[-1])

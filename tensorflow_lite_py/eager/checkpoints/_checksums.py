@@ -39,7 +39,7 @@ def digest(values: np.ndarray, box: Box, shape: Shape) -> tuple[np.ndarray, int]
 
 
 def share_of(values: np.ndarray, box: Box, shape: Shape, saved: Saved) -> int:
-    """Of the checksum that the format of `saved` has. Format 1 has none."""
+    """A box's share of the checksum, as the format of `saved` defines it. Format 1 has none."""
     if saved.version != 2:
         return digest(values, box, shape)[1] if saved.version > 2 else 0
     if saved.dtype.startswith(("<", ">")):  # NumPy's name for the byte order of other machines
@@ -68,7 +68,7 @@ def _draw(numbers: Any, turn: Any) -> Any:
 
 
 def _sums(add: Callable[..., Any], words: Any, rows: Any, draws: Any) -> tuple[Any, Any]:
-    terms = mixed(words ^ draws[:1])
+    terms = mixed(words.astype(np.uint32) ^ draws[:1])
     low, high = add((terms * draws[1:2], terms * draws[2:]), 1)
     prints = low.__array_namespace__().stack([low, high], axis=1)
     return prints, add((low * _draw(rows, 4), high * _draw(rows, 5)), 0)

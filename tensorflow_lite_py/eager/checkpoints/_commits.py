@@ -18,9 +18,10 @@ from ._folders import ROLLBACKS, SavedStep, contents, folder_of, has_manifest, n
 from ._processes import Team, in_threads
 from ._storage import flush
 
-# Directories from which this process has restored an earlier step than the last, and not yet saved.
-_ROLLED_BACK: set[Path] = set()
-_DAMAGED: set[Path] = set()  # those in which it has met damage, and not yet saved
+# Until this process next saves in a directory: the step that it restored, if that was not the last,
+# and whether it has met damage.
+_ROLLED_BACK: dict[Path, int] = {}
+_DAMAGED: set[Path] = set()
 
 
 class _ThisThread(threading.local):
@@ -52,9 +53,10 @@ class Commit:
                 drafts.clear_abandoned(self._path.parent)
 
     def parent(self) -> Path | None:
-        """The step to build on. It has a lower number, since a rollback deletes higher ones."""
-        root, number = self._path.parent, int(self._path.name)
-        earlier = [x.number for x in steps_in(root) if x.is_whole and x.number < number]
+        """The step to build on. Those that a rollback left behind may be damaged, or deleted."""
+        root, before = self._path.parent, int(self._path.name) - 1
+        highest = min(before, _ROLLED_BACK.get(root, before))
+        earlier = [x.number for x in steps_in(root) if x.is_whole and x.number <= highest]
         return root / str(earlier[-1]) if earlier and root not in _DAMAGED else None
 
     def note_return(self) -> None:
@@ -84,15 +86,18 @@ class Commit:
             self._unreported.remove(path)
         _take_name(draft, path)
         self._unreported.add(path)
-        _ROLLED_BACK.discard(root)
+        _ROLLED_BACK.pop(root, None)
         _DAMAGED.discard(root)
         flush(root)  # before anything older is deleted
         if self._keep:
             _delete_before(step, root, self._keep)
 
 
-def note_restore(root: Path, is_last: bool) -> None:
-    (_ROLLED_BACK.discard if is_last else _ROLLED_BACK.add)(root)
+def note_restore(path: Path, is_last: bool) -> None:
+    if is_last:
+        _ROLLED_BACK.pop(path.parent, None)
+    else:
+        _ROLLED_BACK[path.parent] = int(path.name)
 
 
 def note_damage(root: Path) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import weakref
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,10 +13,12 @@ import numpy as np
 
 from . import _manifests as manifests
 from . import _storage as storage
-from ._boxes import Box, box_at
+from ._boxes import Box, all_of, box_at
+from ._buffers import in_jax, in_numpy
 from ._checksums import share_of
-from ._entries import Entries
-from ._leaves import Held, is_key, joined
+from ._entries import Entries, check_match
+from ._folders import steps_in
+from ._leaves import Held, is_key
 from ._manifests import Manifest, Saved
 from ._processes import Team, in_threads
 from ._reading import Shares, checksum_of
@@ -22,9 +26,9 @@ from ._storage import ARRAYS, ChangedRows
 
 Patches = dict[Box, list[ChangedRows]]  # for each shard
 
-# JAX's arrays never change, so one that a restore gave need not be read again to be known.
+# Of the arrays that a restore gave, by `id`. JAX's never change, so `since` need not read them.
 _checksums: dict[int, int] = {}
-_taken = jax.jit(jnp.copy, donate_argnums=0)  # moves a buffer to a new array
+_taken = jax.jit(jnp.copy, donate_argnums=0)  # so that a shard with no patch is donated too
 
 
 def remember(array: Any, saved: Saved) -> None:
@@ -34,13 +38,25 @@ def remember(array: Any, saved: Saved) -> None:
         weakref.finalize(array, _checksums.pop, id(array))
 
 
-def changes_since(
-    since: int, manifest: Manifest, values: Entries, team: Team
+def changes(
+    since: int, manifest: Manifest, values: Entries, partial: bool, team: Team
 ) -> dict[str, Patches]:
-    """Checks that `values` are that step's. Any that the result lacks has to be read whole."""
-    held = {name: Held.of(x, with_replicas=True) for name, x in values.items() if np.size(x)}
-    steps, expected = team.first(lambda: _way(since, manifest, list(held)))
-    expected = {name: x for name, x in expected.items() if x.shape == np.shape(values[name])}
+    """Checks that `values` are step `since`, and reads the patches that lead on to `manifest`.
+
+    A value that the result does not name has to be read whole.
+    """
+    path = manifest.path.with_name(str(since))
+    start, is_listed = team.first(lambda: _entries_at(path))
+    if is_listed:
+        check_match(start, values, path, partial)
+    expected = {
+        name: saved
+        for name, saved in start.items()
+        if name in values and saved.shape == np.shape(values[name])
+        if saved.version > 1 and 0 not in saved.shape
+    }
+    held = {name: Held.of(values[name], with_replicas=True) for name in expected}
+    steps = team.first(lambda: _way(since, manifest, expected))
     found = team.each(lambda: {n: _shares(values[n], held[n], x) for n, x in expected.items()})
     for name, saved in expected.items():
         if checksum_of([x[name] for x in found], saved.version) != saved.checksum:
@@ -48,18 +64,31 @@ def changes_since(
                 f"state is not step {since} of {manifest.path.parent}: {name!r} differs, so "
                 "nothing was restored. Give the step that it holds, or leave since out."
             )
-    changes: dict[str, Patches] = {}
+    patches: dict[str, Patches] = {}
 
     def read(name: str) -> None:
         listed = functools.partial(storage.patches, steps[name], ARRAYS, dtype=held[name].dtype)
         is_changed = any(x.changes["patches"] for x in steps[name])  # in any process
-        changes[name] = {box: list(listed(box)) for box in held[name].shards if is_changed}
+        patches[name] = {box: list(listed(box)) for box in held[name].shards if is_changed}
 
-    tables = [x for x in expected if x in steps and np.ndim(values[x]) and not is_key(values[x])]
+    tables = [x for x in steps if np.ndim(values[x]) and not is_key(values[x])]
     with contextlib.suppress(*manifests.UNREADABLE):  # the last step may not need what is lost
         team.each(lambda: in_threads(read, tables))
-        return changes
+        return patches
     return {}
+
+
+def unshared(values: Entries) -> set[str]:
+    """The names of those that can be written in place without changing or deleting another."""
+
+    def addresses(value: Any) -> set[int]:
+        if isinstance(value, jax.Array) and not is_key(value):
+            return {x.data.unsafe_buffer_pointer() for x in value.addressable_shards}
+        return {value.ctypes.data} if isinstance(value, np.ndarray) else set()
+
+    found = {name: addresses(x) for name, x in values.items()}
+    uses = Counter(x for own in found.values() for x in own)
+    return {name for name, own in found.items() if all(uses[x] == 1 for x in own)}
 
 
 def patched(value: Any, patches: Patches, donate: bool) -> Any:
@@ -67,41 +96,61 @@ def patched(value: Any, patches: Patches, donate: bool) -> Any:
         return value
     if donate and isinstance(value, jax.Array):
         own = [(x.data, patches[box_at(x.index, value.shape)]) for x in value.addressable_shards]
-        shards = in_threads(lambda x: functools.reduce(_set_in_place, x[1], _taken(x[0])), own)
+        shards = in_threads(lambda x: _patched_in_place(*x), own)
         if len(value.sharding.device_set) == 1:  # which may not be committed to its device
             return shards[0]
         new = jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
         value.delete()  # JAX does not know that its shards have gone, and would crash on them
         return new
     held = Held.of(value, with_replicas=True)
-    held = held if donate and value.flags.writeable else held.copy()
-    for box, shard in held.shards.items():
+    is_in_place = donate and value.flags.writeable
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        if not is_in_place:
+            held.copy_shard(box, out)
         for patch in patches[box]:
-            shard[*patch.rows, *patch.columns] = patch.values
-    return joined(held.shards, held.shape, getattr(value, "sharding", None))
+            out[*patch.rows, *patch.columns] = patch.values
+
+    if isinstance(value, jax.Array):
+        return in_jax(held.shape, held.dtype, value.sharding, fill)
+    if not is_in_place:
+        return in_numpy(all_of(held.shape), held.dtype, fill)
+    fill(all_of(held.shape), value)
+    return value
 
 
-def _way(
-    since: int, manifest: Manifest, names: list[str]
-) -> tuple[dict[str, list[Saved]], dict[str, Saved]]:
-    """For each value, the steps that lead on from `since`, and what it was there, if known."""
-    steps, expected = {}, {}
-    with contextlib.suppress(*manifests.UNREADABLE):  # `keep` may have deleted it
-        start = manifests.load(manifest.path.with_name(str(since))).entries
-        expected = {x: start[x] for x in names if x in start and start[x].version > 1}
-    if since == int(manifest.path.name):
-        return {name: [] for name in expected}, expected
+def _entries_at(path: Path) -> tuple[dict[str, Saved], bool]:
+    """What is known of a step, and whether that is all. If it is gone, the next one knows some."""
     with contextlib.suppress(*manifests.UNREADABLE):
+        return manifests.load(path).entries, True
+    for step in (x.number for x in steps_in(path.parent) if x.number > int(path.name)):
+        with contextlib.suppress(*manifests.UNREADABLE):
+            later = manifests.load(path.with_name(str(step)))
+            if (parent := later.facts["parent"]) and parent["step"] == int(path.name):
+                known = {name: x for name, x in later.entries.items() if x.changes}
+                return {name: x._replace(checksum=_from(x)) for name, x in known.items()}, False
+    return {}, False
+
+
+def _from(saved: Saved) -> int:
+    return int(saved.changes["from"], 16)
+
+
+def _way(since: int, manifest: Manifest, start: dict[str, Saved]) -> dict[str, list[Saved]]:
+    """The steps whose patches lead on from `since`, for each value of which few rows changed."""
+    if since == int(manifest.path.name):
+        return {name: [] for name in start}
+    steps = {}
+    with contextlib.suppress(*manifests.UNREADABLE):  # `keep` may have deleted a link
         links = [manifest]
         while (parent := links[0].facts["parent"]) and parent["step"] > since:
             links.insert(0, links[0].parent())
-        for name in names if parent and parent["step"] == since else ():
-            way = [link.entries.get(name) for link in links]
-            known = [x for x in way if x and x.changes]
-            if known == way and sum(x.changes["fraction"] for x in known) <= 0.5:
-                steps[name] = known
-                expected[name] = known[0]._replace(checksum=int(known[0].changes["from"], 16))
-    return steps, expected
+        for name, saved in start.items():
+            way = [x for link in links if (x := link.entries.get(name)) and x.changes]
+            is_unbroken = len(way) == len(links) and _from(way[0]) == saved.checksum
+            if is_unbroken and sum(x.changes["fraction"] for x in way) <= 0.5:
+                steps[name] = way
+    return steps
 
 
 def _shares(value: Any, held: Held, saved: Saved) -> Shares:
@@ -114,18 +163,21 @@ def _shares(value: Any, held: Held, saved: Saved) -> Shares:
     return set(in_threads(share, held.blocks()))
 
 
-def _set_in_place(array: jax.Array, patch: ChangedRows) -> jax.Array:
-    """The last row is repeated up to a power of two, so that little is compiled."""
-    picks = np.minimum(np.arange(1 << len(patch.values).bit_length()), len(patch.values) - 1)
-    bounds = tuple((x.start, x.stop) for x in patch.columns)
-    rows, values = [x[picks] for x in patch.rows], patch.values[picks]
-    return _set(array, *jax.device_put((rows, values)), bounds)
+def _patched_in_place(shard: jax.Array, patches: list[ChangedRows]) -> jax.Array:
+    with jax.enable_x64(True):  # the caller may have turned it on for its own thread alone
+        shard = _taken(shard)
+        for rows, columns, values in patches:
+            # The last row is repeated up to a power of two, so that little is compiled.
+            picks = np.minimum(np.arange(1 << len(values).bit_length()), len(values) - 1)
+            padded = jax.device_put(([x[picks] for x in rows], values[picks]))
+            shard = _set(shard, *padded, tuple((x.start, x.stop) for x in columns))
+    return shard
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 def _set(array: Any, rows: Any, values: Any, bounds: tuple[tuple[int, int], ...]) -> Any:
     dtype = array.dtype
     # XLA would widen these, and so alter NaNs.
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+    if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits in (8, 16):
         array, values = (x.view(f"u{dtype.itemsize}") for x in (array, values))
     return array.at[*rows, *(slice(*x) for x in bounds)].set(values).view(dtype)

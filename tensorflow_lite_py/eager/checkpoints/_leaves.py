@@ -10,11 +10,12 @@ import numpy as np
 from ..variables._variable import cell_of, is_variable
 from . import _boxes as boxes
 from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, within
+from ._buffers import in_numpy
 from ._processes import in_threads
 from ._storage import tensorstore
 
 _MOST_AXES = 32  # TensorStore's limit
-# With less, fingerprints would take over an eighth of the room, or a file for little gain.
+# Fingerprints of shorter rows would add over an eighth, and a smaller array's are not worth a file.
 _LEAST_ROW_BYTES, _LEAST_ELEMENTS = 64, 2**14
 
 
@@ -46,7 +47,7 @@ class Held(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, with_replicas: bool = False) -> "Held":
-        """Of a value that is local to each process, process 0's is the first replica."""
+        """Without replicas, one process holds each shard, and process 0 any local value."""
         value = jax.random.key_data(value) if is_key(value) else value
         is_first = with_replicas or jax.process_index() == 0
         if not isinstance(value, jax.Array):
@@ -77,16 +78,19 @@ class Held(NamedTuple):
         return is_wide and not is_split and math.prod(self.shape) >= _LEAST_ELEMENTS
 
     def blocks(self) -> list[tuple[Box, Box]]:
-        """Each shard's box, with each block of it."""
+        """Pairs of a shard and a block within it."""
         return [(box, x) for box in self.shards if all(box) for x in cut(box, self.chunk)]
 
     def read(self, box: Box, block: Box) -> np.ndarray:
         return plain(self.shards[box][within(box, block)])
 
+    def copy_shard(self, box: Box, out: np.ndarray) -> None:
+        blocks = cut(box, self.chunk) if all(box) else []
+        in_threads(lambda x: np.copyto(out[within(box, x)], self.read(box, x)), blocks)
+
     def copy(self) -> "Held":
         """One that no step can donate or change."""
-        shards = {box: empty(self.shard_shape, self.dtype) for box in self.shards}
-        in_threads(lambda x: np.copyto(shards[x[0]][within(*x)], self.read(*x)), self.blocks())
+        shards = {box: in_numpy(box, self.dtype, self.copy_shard) for box in self.shards}
         return self._replace(shards=shards)
 
 
@@ -97,19 +101,6 @@ def plain(block: np.ndarray) -> np.ndarray:
         return block.astype(np.int8).astype(block.dtype)
     # NumPy takes any byte but 0 for True. TensorStore writes it, and then refuses to read it.
     return np.asarray(block.view(np.uint8) != 0) if block.dtype == bool else block
-
-
-def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Aligned, so that JAX takes it over on a CPU without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    room = np.empty(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def joined(shards: dict[Box, np.ndarray], shape: Shape, sharding: Any) -> Any:
-    if sharding is None or len(sharding.device_set) == 1:
-        return shards[all_of(shape)]
-    return jax.make_array_from_callback(shape, sharding, lambda x: shards[box_at(x, shape)])
 
 
 def is_key(leaf: object) -> bool:

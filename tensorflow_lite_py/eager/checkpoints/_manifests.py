@@ -82,7 +82,7 @@ def text_of(facts: dict[str, Any]) -> str:
 
 
 def _id_of(facts: dict[str, Any]) -> str:
-    """It covers what no file could contradict."""
+    """Covers the facts whose damage would not show when the arrays are read."""
     entries = [[x["name"], x["checksum"], x["changes"]] for x in facts["entries"]]
     text = json.dumps([facts["parent"], facts["needs"], entries], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()

@@ -6,13 +6,16 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from . import _manifests as manifests
 from . import _storage as storage
-from ._boxes import Box, all_of, box_at, cut, overlap, shape_of, within
+from ._boxes import Box, all_of, cut, overlap, shape_of, within
+from ._buffers import empty, in_jax, in_numpy
 from ._checksums import share_of, total
 from ._entries import Entries
 from ._folders import steps_in
-from ._leaves import empty, joined, plain, sharding_of, stored_type
+from ._leaves import plain, sharding_of, stays_on_host, stored_type
 from ._manifests import Manifest, Saved
 from ._processes import Team, in_threads
 from ._storage import ARRAYS, StoredArray
@@ -41,9 +44,11 @@ def checksum_of(found: list[Shares], version: int) -> int:
     return total((share for _, share in set().union(*found)), version)
 
 
-def read_box(history: list[Saved], plane: str, stored: StoredArray, box: Box) -> tuple[Any, int]:
-    """A box of the last step's value, and its share of the first step's checksum."""
-    out, (first, *later) = empty(shape_of(box), stored.dtype), history
+def read_box(
+    history: list[Saved], plane: str, stored: StoredArray, box: Box, out: np.ndarray
+) -> int:
+    """Reads the last step's values. Returns their share of the checksum before any patch."""
+    first, *later = history
 
     def read_block(block: Box) -> int:
         stored.read(block, values := out[within(box, block)])
@@ -53,7 +58,7 @@ def read_box(history: list[Saved], plane: str, stored: StoredArray, box: Box) ->
     shares = in_threads(read_block, cut(overlap(box, all_of(stored.shape)), stored.chunk))
     for patch in storage.patches(later, plane, box, stored.dtype):
         out[*patch.rows, *patch.columns] = patch.values
-    return out, total(shares, first.version)
+    return total(shares, first.version)
 
 
 def last_sound_step(root: Path) -> int | None:
@@ -77,17 +82,22 @@ def _has_sound_files(saved: Saved) -> bool:
     if not math.prod(saved.shape):
         return True
     stored = StoredArray(saved, ARRAYS)
-    blocks = cut(all_of(stored.shape), stored.chunk)
-    shares = in_threads(lambda block: read_box([saved], ARRAYS, stored, block)[1], blocks)
+
+    def share(block: Box) -> int:
+        return read_box([saved], ARRAYS, stored, block, empty(shape_of(block), stored.dtype))
+
+    shares = in_threads(share, cut(all_of(stored.shape), stored.chunk))
     return total(shares, saved.version) == saved.checksum
 
 
 def _read_leaf(history: list[Saved], leaf: Any) -> tuple[Any, Shares]:
     stored, sharding = StoredArray(history[0], ARRAYS), sharding_of(leaf)
-    shape, boxes = stored.shape, {all_of(stored.shape)}
-    if sharding and len(sharding.device_set) > 1:
-        shape = stored_type(leaf).shape
-        boxes = {box_at(x, shape) for x in sharding.addressable_devices_indices_map(shape).values()}
-    shards, shares = zip(*(read_box(history, ARRAYS, stored, box) for box in boxes), strict=True)
-    array = joined(dict(zip(boxes, shards, strict=True)), shape, sharding)
-    return array, set(zip(boxes, shares, strict=True))
+    shares: Shares = set()
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        shares.add((box, read_box(history, ARRAYS, stored, box, out)))
+
+    is_on_mesh = sharding and len(sharding.device_set) > 1
+    if stays_on_host(leaf) or (leaf.shape != history[0].shape and not is_on_mesh):
+        return in_numpy(all_of(stored.shape), stored.dtype, fill), shares
+    return in_jax(stored_type(leaf).shape, stored.dtype, sharding, fill), shares

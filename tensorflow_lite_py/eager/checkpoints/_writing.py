@@ -13,6 +13,7 @@ from . import _boxes as boxes
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, chunk_of, cut, shape_of, within
+from ._buffers import empty
 from ._checksums import digest, total, words_of
 from ._folders import MANIFEST
 from ._leaves import Held, plain
@@ -25,12 +26,12 @@ _MOST_INCREMENTS = 16  # in a row, after which a step is written whole
 
 
 class _Difference(NamedTuple):
-    """Of one shard."""
+    """How one shard differs from the step before."""
 
     is_changed: np.ndarray  # for each row
-    prints: np.ndarray  # of the rows that are
+    prints: np.ndarray  # of the changed rows
     share: int  # of the checksum
-    saved_share: int  # of the saved value's, if that was read
+    saved_share: int  # of the saved value's checksum, if its rows were compared directly
 
 
 def chain_of(parent: Path | None) -> list[Manifest]:
@@ -54,8 +55,8 @@ def write(
         if 0 in held.shape:
             continue
         old = chain[0].entries.get(entry["name"]) if chain else None
-        like = tuple(entry["shape"]), entry["dtype"], held.has_prints
-        if old and held.shape and (old.shape, old.dtype, old.has_prints) == like:
+        kind = tuple(entry["shape"]), entry["dtype"], held.has_prints
+        if old and held.shape and (old.shape, old.dtype, old.has_prints) == kind:
             entry |= _write_changes(folder, held, manifests.history(chain, entry["name"]), team)
         entry["whole"] |= len(chain) > _MOST_INCREMENTS
         if entry["whole"]:
@@ -113,7 +114,7 @@ def _write_whole(folder: Path, values: dict[str, Held], team: Team) -> dict[str,
 
 
 def _write_changes(folder: Path, held: Held, history: list[Saved], team: Team) -> dict[str, Any]:
-    """What to say of a value in the manifest, unless it is better written whole."""
+    """Writes the changed rows, and returns the facts for the manifest: none if it gave up."""
     found: dict[Box, _Difference] = {}
 
     def compare() -> list[tuple[int, int, int]]:
@@ -150,13 +151,13 @@ def _difference(held: Held, box: Box, history: list[Saved]) -> _Difference:
         is_changed[within(rows, block[: held.axes])] = differs
         return prints[differs & held.has_prints], share
 
-    # The saved values come a slab of blocks at a time, so that few patches are read twice.
+    # Each read of the saved values opens the patches that it meets, so one serves many blocks.
     grid = tuple(math.ceil(a / b) for a, b in zip(held.shape, held.chunk, strict=True))
     blocks = chunk_of(grid, held.axes, max(4 * boxes.BLOCK // math.prod(held.chunk[:end]), 1))
     results, saved_shares = [], []
     for slab in cut(box, tuple(a * b for a, b in zip(blocks, held.chunk, strict=True))):
-        saved, share = read_box(history, plane, stored, slab[:end])
-        saved_shares.append(share)
+        saved = empty(shape_of(slab[:end]), stored.dtype)
+        saved_shares.append(read_box(history, plane, stored, slab[:end], saved))
         results += in_threads(compare, cut(slab, held.chunk))
     prints, shares = zip(*results, strict=True)
     return _Difference(is_changed, np.concatenate(prints), total(shares), total(saved_shares))

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.eager.checkpoints import _boxes, _writing
+from tensorflow_lite_py.eager.checkpoints import _boxes, _buffers, _writing
 from tests.distribute.two_processes import run_in_two_processes
 from tests.eager.checkpoints.states import bits, manifest_of, placed, size_of
 
@@ -349,3 +349,74 @@ def test_a_damaged_value_hides_no_change_from_a_follower(tmp_path):
     flip(tmp_path / "0/arrays/0/0")
     tfl.save_checkpoint(tmp_path, 1, new, incremental=True)
     assert bits(tfl.restore_checkpoint(tmp_path, old, since=0)) == bits(new)
+
+
+def addresses(array):
+    return [x.data.unsafe_buffer_pointer() for x in array.addressable_shards]
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("least_bytes", [0, 2**22])
+def test_the_first_step_after_a_restore_copies_nothing(tmp_path, devices, least_bytes, monkeypatch):
+    monkeypatch.setattr(_buffers, "_WORTH_COMPILING", least_bytes)
+    for step in 0, 1:
+        tfl.save_checkpoint(tmp_path, step, [table_at(step)] * 3, incremental=True)
+    template = [jnp.asarray(table_at(0)), *(placed(table_at(0), devices, x) for x in (0, 2))]
+    for since in None, 0:
+        state = tfl.restore_checkpoint(tmp_path, template, since=since)
+        for array, given in zip(state, template, strict=True):
+            assert (array.sharding, array.committed) == (given.sharding, given.committed)
+            before = addresses(array)
+            array = jax.jit(jnp.negative, donate_argnums=0)(array)
+            assert (addresses(array), bits(array)) == (before, bits(-table_at(1)))
+
+
+@pytest.mark.parametrize(
+    "dtype", [bool, jnp.int4, jnp.float4_e2m1fn, jnp.float8_e5m2, "f2", "f8", "i8", "c16"]
+)
+def test_every_kind_of_dtype_is_followed(tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(_buffers, "_WORTH_COMPILING", 0)
+    values = np.random.default_rng(0).normal(0, 2**40 if dtype == "i8" else 2, (256, 64))
+    old, new = values.astype(dtype), values.astype(dtype)
+    new[3], new[4] = old[200], np.zeros((), dtype)
+    with jax.enable_x64(True):
+        for step, table in enumerate([old, new]):
+            tfl.save_checkpoint(tmp_path, step, jnp.array(table), incremental=True)
+        for options in {}, {"since": 0}, {"since": 0, "donate": True}:
+            restored = tfl.restore_checkpoint(tmp_path, jnp.array(old), **options)
+            assert (restored.dtype, np.array_equal(restored, new)) == (new.dtype, True)
+
+
+@pytest.mark.parametrize("step", [25, 35])
+def test_an_increment_needs_no_step_that_a_rollback_left_behind(tmp_path, step):
+    save(tmp_path, 10, 20, 30)
+    assert_holds(tmp_path, 10)
+    save(tmp_path, step)
+    shutil.rmtree(tmp_path / "20"), shutil.rmtree(tmp_path / "30")
+    assert_holds(tmp_path, step)
+
+
+def test_since_is_checked_after_keep_has_deleted_that_step(tmp_path):
+    save(tmp_path, 0, 400, 600, keep=1)
+    tfl.save_checkpoint(tmp_path, 601, table_at(601))
+    assert steps_in(tmp_path) == [600, 601]
+    with pytest.raises(ValueError, match="state is not step 400"):
+        tfl.restore_checkpoint(tmp_path, table_at(0), since=400)
+    assert bits(tfl.restore_checkpoint(tmp_path, table_at(400), since=400)) == bits(table_at(601))
+
+
+@pytest.mark.parametrize("later", [{"a": np.ones(3)}, {"a": np.ones(2), "b": np.ones(2)}])
+def test_a_state_of_other_shapes_or_names_is_not_that_step(tmp_path, later):
+    tfl.save_checkpoint(tmp_path, 0, {"a": np.ones(2)})
+    tfl.save_checkpoint(tmp_path, 1, later, incremental=True)
+    with pytest.raises(ValueError, match=r"state does not match \S+0, so"):
+        tfl.restore_checkpoint(tmp_path, later, since=0)
+
+
+def test_an_array_is_not_donated_from_under_its_alias(tmp_path):
+    for step in 0, 1:
+        tfl.save_checkpoint(tmp_path, step, [table_at(step), table_at(0)] * 2, incremental=True)
+    array, host = jnp.asarray(table_at(0)) + 0, table_at(0)
+    state = [array, jax.device_put(array, jax.devices()[0]), host, host[:]]
+    new = tfl.restore_checkpoint(tmp_path, state, since=0, donate=True)
+    assert bits(new) == bits([table_at(1), table_at(0)] * 2)
