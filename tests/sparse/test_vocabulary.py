@@ -200,7 +200,7 @@ def test_explain_finds_no_dense_work_in_a_whole_step():
         tfl.id_keys([1, 2, 3]),
     )
     report = tfl.explain(step, vocabulary.init(), init(ADAGRAD, 10**5), keys)
-    assert [x.sparse for x in report.tables] == [True, True]
+    assert report.tables[-1].path.endswith("['table']") and all(x.sparse for x in report.tables)
 
 
 @pytest.mark.parametrize("resets_first", [True, False])
