@@ -82,9 +82,10 @@ def start(rows: int) -> tuple[jax.Array, Any]:
 
 @tfl.row_sparse
 def learn(trained: tuple[jax.Array, Any], ids: jax.Array) -> tuple[jax.Array, Any]:
+    """The loss is as cheap as can be, so that it hides nothing."""
+
     def loss(table: jax.Array) -> jax.Array:
-        left, right = jnp.split(tfl.embedding_lookup(table, ids, padding_id=-1), 2)
-        return jax.nn.softplus((left * right).sum(1)).sum()
+        return jnp.square(tfl.embedding_lookup(table, ids, padding_id=-1)).sum()
 
     updates, state = TX.update(jax.grad(loss)(trained[0]), trained[1])
     return optax.apply_updates(trained[0], updates), state
