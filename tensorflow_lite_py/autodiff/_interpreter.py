@@ -20,7 +20,7 @@ from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var, primitives
 from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
 from .._primitives import CALLS, CUSTOM_CALLS
-from ..kernels import explicit_sharding, launch_p, sum_rows, sum_spread
+from ..kernels import backend_for, explicit_sharding, launch_p, sum_rows, sum_spread
 from ._evaluator import Evaluator, densify
 from ._forms import Form, Patch, Rows, Stacked, Value, is_row_sparse, support_of
 from ._ledger import Ledger, key_of
@@ -31,9 +31,11 @@ Rule = Callable[..., Results]  # (interpreter, equation, *operands)
 
 
 def is_cheaper_dense(slots: int, height: int, masked: bool = False) -> bool:
-    """A touched row costs about four times what a row of a dense step does, and about as much as
-    one that lazy masks. On a few rows, calling the kernels at all costs more."""
-    return (slots > height or height < 16) if masked else 4 * slots > height
+    """A touched row costs about as much as one that lazy masks. On a few rows, calling the kernels
+    at all costs more."""
+    if masked:
+        return slots > height or height < 16
+    return backend_for().price_of_a_row(height) * slots > height
 
 
 class Interpreter:

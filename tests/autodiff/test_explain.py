@@ -11,7 +11,7 @@ import tensorflow_lite_py as tfl
 from tests.autodiff.test_grad import flax_embed
 from tests.autodiff.test_row_sparse import on_two_devices
 from tests.recommender_step import make_step, pairwise_loss
-from tests.support import needs_cpu, struct
+from tests.support import needs_cpu, needs_library, struct
 
 PARAMS = {"items": struct(10**6, 8), "users": struct(10**6, 8)}
 BATCH = struct(3, 4096, dtype=jnp.int32)
@@ -235,6 +235,18 @@ def test_work_outside_the_wrapper_is_no_part_of_the_step():
         return table, state, jnp.linalg.norm(table)
 
     assert [table.sparse for table in tfl.explain(outer, *ADAM).tables] == [True]
+
+
+@needs_library
+def test_a_tall_table_stays_sparse_until_there_is_an_id_for_each_row():
+    def step(table, ids):
+        return table - jax.grad(lambda table: jnp.square(table[ids]).sum())(table)
+
+    def is_sparse(height, count):
+        return tfl.explain(step, jnp.zeros((height, 2)), jnp.zeros(count, int)).tables[0].sparse
+
+    assert is_sparse(20_000, 19_000) and not is_sparse(20_000, 21_000)
+    assert not is_sparse(2000, 1900)
 
 
 def test_a_direct_write_is_sparse():

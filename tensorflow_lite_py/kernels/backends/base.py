@@ -92,6 +92,11 @@ class Backend:
         return f"plain JAX, because the device is a {jax.default_backend().upper()}"
 
     @classmethod
+    def price_of_a_row(cls, height: int) -> int:
+        """How many rows of a dense step cost as much as one touched row of a sparse step."""
+        return 4
+
+    @classmethod
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
         """Whether writing a row costs a pass over a table of this dtype."""
         return False

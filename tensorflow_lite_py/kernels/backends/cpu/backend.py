@@ -37,6 +37,11 @@ class Cpu(Looping):
         return load_library().description
 
     @classmethod
+    def price_of_a_row(cls, height: int) -> int:
+        """Once a table leaves the caches, a dense step waits for memory as the library does."""
+        return 1 if load_library().target and height >= 2**14 else super().price_of_a_row(height)
+
+    @classmethod
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
         return load_library().target is None and dtype == jnp.bfloat16 and _OLD_XLA
 
