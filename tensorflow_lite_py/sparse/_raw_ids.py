@@ -1,4 +1,4 @@
-"""Reads raw ids as 64-bit numbers, a whole column at a time. It imports no pandas and no Arrow."""
+"""Reads raw ids as 64-bit numbers, a whole column at a time. It needs no pandas and no Arrow."""
 
 import itertools
 import reprlib
@@ -18,8 +18,8 @@ _RAGGED = "ids is ragged. Pad its rows to one length with None, or use tfl.jagge
 
 def numbers_of(ids: Any) -> np.ndarray:
     """uint64, in the shape of `ids`."""
-    if (column := _as_arrow(ids)) is not None:
-        return _of_arrow(column)
+    if (arrow := _as_arrow(ids)) is not None:
+        return _of_arrow(arrow)
     if _kind(ids) in "iu":
         return _of_integers(ids)
     is_extension = not isinstance(getattr(ids, "dtype", None), np.dtype)
