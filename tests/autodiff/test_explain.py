@@ -146,8 +146,9 @@ def in_a_scan(params, batch):
 @pytest.mark.parametrize("loss", [in_a_scan, jax.checkpoint(pairwise_loss)])
 @pytest.mark.parametrize("height", [20_000, 10**6])
 @pytest.mark.parametrize("wrapped", [True, False])
-def test_the_report_is_of_the_program_that_runs(loss, height, wrapped):
+def test_the_report_is_of_the_program_that_runs(loss, height, wrapped, monkeypatch):
     """Only `row_sparse` makes a small table's gradient whole."""
+    monkeypatch.setattr(tfl.kernels.backend_for(), "price_of_a_row", lambda _: 4)
     route = (
         (ADAGRAD, loss)
         if wrapped
