@@ -42,6 +42,13 @@ def cards(count):
     return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=shape).devices
 
 
+@pytest.fixture(autouse=True)
+def traced_as_beside_a_card(monkeypatch):
+    """Which tables stay dense is settled while tracing, by the default device's prices."""
+    card = tfl.kernels.backend_for("cuda")
+    monkeypatch.setattr(tfl.kernels.backend_for(), "price_of_a_row", card.price_of_a_row)
+
+
 @pytest.fixture(scope="module")
 def compile_for_h100():
     card = jax.sharding.SingleDeviceSharding(*cards(1))
