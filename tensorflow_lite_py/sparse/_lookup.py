@@ -189,7 +189,9 @@ def _checked_segments(
         return segments, cast(int, num_segments)
     check_not_negative(num_segments, "num_segments")
     if (host := concrete(segment_ids)) is not None:
-        is_spare = (host == num_segments) & ((read := concrete(ids)) is None or read == height)
+        is_spare = host == num_segments
+        if is_spare.any() and (read := concrete(ids)) is not None:
+            is_spare &= read == height
         kernels.check_in_range(host[~is_spare], "segment_ids", num_segments)
     return segments, operator.index(num_segments)
 
