@@ -114,6 +114,21 @@ def test_a_full_vocabulary_grows_by_one_row_and_keeps_counts_and_spare_rows():
     assert taller.update(grown, once)[0] >= 0
 
 
+def test_a_key_keeps_its_optimizer_state_and_its_age_as_the_vocabulary_grows():
+    def start(height):
+        return jnp.zeros((height, 2)), ADAM.init(jnp.zeros((height, 2)))
+
+    small, keys = tfl.Vocabulary(40), tfl.id_keys(["a", "b", "c"])
+    words, (table, (moments, rest)) = small.init(), start(40)
+    for key in keys:
+        words = small.update(words, key[None])[2]
+    moments = moments._replace(count=jnp.int32(7), mu=normal(0, 40, 2), nu=normal(1, 40, 2))
+    large, grown, (_, (new, _)) = small.grow(words, (table, (moments, rest)), 100, start)
+    was, now = small.lookup(words, keys), large.lookup(grown, keys)
+    assert_close((new.mu[now], new.nu[now]), (moments.mu[was], moments.nu[was]), 0, 0)
+    assert new.count == 7 and grown.table.last_seen[now].tolist() == [1, 2, 3]
+
+
 @pytest.mark.parametrize("axis", [AxisType.Explicit, AxisType.Auto])
 def test_a_split_table_stays_split_as_it_grows(axis):
     mesh, keys = jax.make_mesh((2,), ("x",), (axis,)), tfl.id_keys(["a", "b"])
