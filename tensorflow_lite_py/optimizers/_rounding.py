@@ -34,6 +34,25 @@ class StochasticRoundingState(NamedTuple):
     inner_state: PyTree
 
 
+class _KeyedState(NamedTuple):
+    """For tables whose rows change places. A row's draws follow a number that moves with it."""
+
+    step: jax.Array
+    inner_state: PyTree
+    row_numbers: jax.Array
+
+
+def with_numbered_rows(tree: PyTree, numbers: jax.Array) -> PyTree:
+    """Has each rounding in `tree` draw by these numbers, for the tables of their height."""
+
+    def is_state(x: object) -> bool:
+        return isinstance(x, StochasticRoundingState)
+
+    return jax.tree.map(
+        lambda x: _KeyedState._make((*x, numbers)) if is_state(x) else x, tree, is_leaf=is_state
+    )
+
+
 def stochastic_rounding(
     inner: optax.GradientTransformation, *, seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
@@ -80,8 +99,10 @@ def stochastic_rounding(
         leaves, structure = jax.tree.flatten(updates, lambda x: x is None)
         for i, param in enumerate(structure.flatten_up_to(params)):
             if leaves[i] is not None and _is_narrow(param):
-                leaves[i] = _rounded(leaves[i], param, mixed(salt + np.uint32(i)))
-        return structure.unflatten(leaves), StochasticRoundingState(state.step + 1, inner_state)
+                numbers = getattr(state, "row_numbers", None)
+                leaves[i] = _rounded(leaves[i], param, mixed(salt + np.uint32(i)), numbers)
+        state = state._replace(step=state.step + 1, inner_state=inner_state)
+        return structure.unflatten(leaves), state
 
     return sparse(optax.GradientTransformationExtraArgs(init_fn, update_fn))
 
@@ -96,22 +117,25 @@ def _widened(tree: PyTree) -> PyTree:
 
 @jax.jit
 @promoting()
-def _rounded(update: jax.Array, param: jax.Array, salt: jax.Array) -> jax.Array:
+def _rounded(update: jax.Array, param: jax.Array, salt: jax.Array, numbers: Any) -> jax.Array:
     """The step from `param` to one of the two numbers of its dtype around `param + update`."""
     weight, update = param.astype(jnp.float32), update.astype(jnp.float32)
     if split := kernels.explicit_sharding(jax.typeof(param)):
         update = jax.sharding.reshard(update, split)
     target = weight + update
-    (rounded,) = kernels.round_at_random_p(target, *_salts(param.shape, salt), dtype=param.dtype)
+    (rounded,) = kernels.round_at_random_p(
+        target, *_salts(param.shape, salt, numbers), dtype=param.dtype
+    )
     step = jnp.where(jnp.isfinite(target), rounded - weight, update)
     # A zero stays the same zero, which keeps the update sparse.
     return jnp.where(abs(update) > 0, step, update).astype(param.dtype)
 
 
-def _salts(shape: tuple[int, ...], salt: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _salts(shape: tuple[int, ...], salt: jax.Array, numbers: Any) -> tuple[jax.Array, jax.Array]:
     """One for each row, and one for each column."""
     if not shape:
         return salt, jnp.zeros_like(salt)
-    rows = mixed(lax.iota(jnp.uint32, shape[0]) * _ODD + salt)
+    numbers = numbers if np.shape(numbers) == shape[:1] else lax.iota(jnp.uint32, shape[0])
+    rows = mixed(numbers * _ODD + salt)
     columns = lax.iota(jnp.uint32, math.prod(shape[1:])).reshape(1, *shape[1:])
     return lax.expand_dims(rows, range(1, len(shape))), columns * _ODD

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
-from jax.tree_util import KeyPath
+from jax.tree_util import GetAttrKey, KeyPath
 
 from .._arrays import PyTree
 
@@ -58,7 +58,8 @@ def row_layout(init: Init, params: PyTree, tables: Collection[int], state: PyTre
     layout = RowLayout([], {})
     for path, leaf in jax.tree.leaves_with_path(state):
         shape, tall = np.shape(leaf), taller.get(path)
-        if not shape or shape == tall == wider.get(path):
+        is_constant = path[-1:] == (GetAttrKey("row_numbers"),)  # a RowStore adds it for rounding
+        if not shape or is_constant or shape == tall == wider.get(path):
             layout.owners.append(None)
             continue
         by_path = max(
