@@ -58,6 +58,7 @@ nav:
       - Serving: serving.md
       - From TensorFlow: migration.md
       - Raw ids: raw-ids.md
+      - row-store.md
       - Your own ratings: recommender.md
   - Concepts:
       - row-sparse.md

@@ -1,6 +1,7 @@
 """Argument checks and dtype rules that every op shares."""
 
 import contextlib
+import math
 import operator
 import reprlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,6 +28,13 @@ def concrete(value: object) -> np.ndarray | None:
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return None
     return np.asarray(value)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but XLA reads it on a CPU without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def is_array(value: object) -> bool:

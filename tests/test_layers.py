@@ -21,7 +21,7 @@ LAYERS = """
     autodiff._traffic autodiff._products autodiff._spellings autodiff._rewrite autodiff.lazy
     autodiff._forward autodiff._pullback autodiff._grad
     autodiff._steps autodiff._speed_up autodiff._keras_copies autodiff.explain autodiff._row_sparse
-    optimizers
+    optimizers stores
     eager.variables eager.tape eager eager.checkpoints
     distribute
 """.split()  # noqa: SIM905

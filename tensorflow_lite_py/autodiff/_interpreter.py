@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Self, TypeGuard
+from typing import Any, Self, TypeGuard
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -29,10 +30,16 @@ Results = Sequence[Value] | None  # None declines
 _OPENED = primitives.jit_p, primitives.remat_p, launch_p, *CALLS, *CUSTOM_CALLS
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
 
+# The heights of open RowStores' caches, by guard. The two routes round differently, and a store's
+# results may not depend on the size of its cache.
+CACHE_HEIGHTS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
 
 def is_cheaper_dense(slots: int, height: int, masked: bool = False) -> bool:
     """A touched row costs about as much as one that lazy masks. On a few rows, calling the kernels
     at all costs more."""
+    if height in CACHE_HEIGHTS.values():
+        return False
     if masked:
         return slots > height or height < 16
     return backend_for().price_of_a_row(height) * slots > height

@@ -17,7 +17,7 @@ from .._primitives import CUSTOM_CALLS
 from ..sparse._indexed_slices import Gradient, IndexedSlices, from_summands, is_sparse, summands
 from ..sparse._summands import Summands
 from ._forms import Part, Rows, Slots, Value, support_of
-from ._interpreter import Interpreter, Rule, is_cheaper_dense
+from ._interpreter import CACHE_HEIGHTS, Interpreter, Rule, is_cheaper_dense
 from ._ledger import Ledger
 from ._traffic import pays
 from .rules import RULES
@@ -61,6 +61,7 @@ def rewrite(
     can_be_plain = not any(map(is_sparse, arguments)) and _ALWAYS_GAIN.isdisjoint(
         x.primitive for x in equations
     )
+    can_be_plain &= heights.isdisjoint(CACHE_HEIGHTS.values())
 
     engine = partial(Interpreter, rules, heights, stacks, for_speed, is_masked)
 

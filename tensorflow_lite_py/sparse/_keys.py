@@ -38,7 +38,7 @@ def id_keys(ids: Any) -> np.ndarray:
     """
     if isinstance(ids, jax.Array) and (ids := concrete(ids)) is None:
         raise TypeError("id_keys runs on the host. Call it outside jit, and pass the keys in.")
-    return _as_words(numbers_of(ids))
+    return as_words(numbers_of(ids))
 
 
 def jagged_keys(lists: Any, capacity: int) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +66,7 @@ def jagged_keys(lists: Any, capacity: int) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError("lists must hold a flat list of ids for each example. Flatten them first.")
     counts = np.concatenate([lengths, [spare]])
     segments = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    return _as_words(np.concatenate([numbers, PADDING.repeat(spare)])), segments
+    return as_words(np.concatenate([numbers, PADDING.repeat(spare)])), segments
 
 
 def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
@@ -89,7 +89,7 @@ def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
     return _hashed(as_keys(keys), rows, seed)
 
 
-def _as_words(numbers: np.ndarray) -> np.ndarray:
+def as_words(numbers: np.ndarray) -> np.ndarray:
     return numbers[..., None].astype(">u8").view(">u4").astype(np.uint32, order="C")
 
 
@@ -98,14 +98,17 @@ def are_keys(value: Any) -> bool:
 
 
 def as_keys(keys: Any) -> jax.Array:
-    keys = as_values(keys)
+    check_keys(keys := as_values(keys))
+    return jnp.asarray(keys)
+
+
+def check_keys(keys: Any) -> None:
     if not are_keys(keys):
         given = f"{keys.dtype}{list(keys.shape)}" if is_array(keys) else reprlib.repr(keys)
         raise TypeError(
             f"keys must be uint32[..., 2], got {given}. Make them from raw ids with tfl.id_keys, "
             "outside jit."
         )
-    return jnp.asarray(keys)
 
 
 def is_padding(high: jax.Array, low: jax.Array) -> jax.Array:

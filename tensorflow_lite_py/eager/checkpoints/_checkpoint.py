@@ -5,6 +5,7 @@ from concurrent.futures import Future
 import jax
 
 from ..._arrays import PyTree
+from ...stores._records import OnDisk, Records
 from .._names import path_name
 from ..variables import _tracing
 from ..variables._access import peek
@@ -18,6 +19,7 @@ from . import _following as following
 from . import _manifests as manifests
 from . import _reading as reading
 from . import _storage as storage
+from . import _stores as stores
 from . import _writing as writing
 from ._entries import (
     check_match,
@@ -63,7 +65,7 @@ def save_checkpoint(
     >>> tfl.save_checkpoint("run", 7, {"weights": jnp.ones(2)})
     """
     storage.tensorstore()
-    path, entries = folders.step_path(directory, step), entries_of(state)
+    path, entries = folders.step_path(directory, step), entries_of(stores.to_save(state))
     keep = None if keep is None else folders.as_count(keep, "keep", least=1)
     for name, leaf in entries.items():
         check_savable(name, leaf)
@@ -80,12 +82,12 @@ def save_checkpoint(
     with locked(cells_of(filter(is_variable, entries.values()))), _tracing.under(_tracing.EAGER):
         values = [Held.of(peek(cell_of(x)) if is_variable(x) else x) for x in entries.values()]
         commit = commits.Commit(path, keep, team)
-        if wait:
+        if is_written := wait or any(isinstance(x, OnDisk) for x in entries.values()):
             write()
         else:
             values = [x.copy() for x in values]
     if not wait:
-        return background.start(path, write, commit.note_return)
+        return background.start(path, *[write][is_written:], commit.note_return)
     commit.note_return()
     return None
 
@@ -126,11 +128,13 @@ def restore_checkpoint(
     [1.0, 1.0]
     """
     storage.tensorstore()
-    entries, root = entries_of(state), folders.local_path(directory)
+    entries, root = entries_of(stores.to_restore(state, {})), folders.local_path(directory)
     step = None if step is None else folders.as_count(step, "step", least=0)
     if since is not None:
         since = folders.as_count(since, "since", least=0)
         for name, leaf in entries.items():
+            if isinstance(leaf, Records):
+                raise ValueError("A RowStore is restored whole. Leave since out.")
             check_savable(name, leaf)
     elif donate:
         raise ValueError("donate needs since. To spare memory, restore into ShapeDtypeStructs.")
@@ -140,6 +144,7 @@ def restore_checkpoint(
     with errors.reading(path := root / str(number), team):
         manifest = team.first(lambda: manifests.load(path))
         saved, trains = manifest.entries, dict(manifest.facts.get("trains", {}))
+    entries = entries_of(spread := stores.to_restore(state, saved))
     check_match(saved, entries, path, partial)
     check_same_training(trains, trained_by(state, entries))
     variables = {name: x for name, x in entries.items() if is_variable(x)}
@@ -157,11 +162,12 @@ def restore_checkpoint(
     for name in entries.keys() - variables.keys():
         following.remember(values[name], saved[name])
     commits.note_restore(path, is_last)
-    return jax.tree.map_with_path(
+    spread = jax.tree.map_with_path(
         lambda path, leaf: leaf if holds_variables(leaf) else values[path_name(path)],
-        state,
+        spread,
         is_leaf=is_variable,
     )
+    return stores.restored(state, spread)
 
 
 def _find(directory: Directory, step: int | None, since: int | None) -> tuple[int, bool]:

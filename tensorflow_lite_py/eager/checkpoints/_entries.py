@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..._arrays import PyTree, is_array
+from ...stores._records import Records
 from .._names import joined, path_name
 from .._optimizer import Optimizer, keys_of
 from .._store import VariableStore
@@ -44,7 +45,7 @@ def entries_of(state: PyTree) -> Entries:
                 "checkpoint would keep only the numbers. Pass np.asarray of it, and any mask or "
                 "units as arrays of their own."
             )
-        elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float):
+        elif is_variable(leaf) or is_array(leaf) or isinstance(leaf, int | float | Records):
             found.append((name, leaf))
         else:
             refuse_keras(leaf)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...stores._records import Records
 from ..variables._variable import cell_of, is_variable
 from . import _boxes as boxes
 from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, within
@@ -51,7 +52,7 @@ class Held(NamedTuple):
         value = jax.random.key_data(value) if is_key(value) else value
         is_first = with_replicas or jax.process_index() == 0
         if not isinstance(value, jax.Array):
-            value = np.asarray(value)
+            value = value if isinstance(value, Records) else np.asarray(value)
             shards = {all_of(value.shape): value} if is_first else {}
             return cls(value.shape, value.dtype.newbyteorder("="), value.shape, shards)
         shards = {
@@ -138,6 +139,8 @@ def sharding_of(leaf: object) -> jax.sharding.Sharding | None:
 
 def like(leaf: Any, value: Any, saved_shape: tuple[int, ...]) -> Any:
     """What was read, as the kind of thing that `leaf` is."""
+    if isinstance(leaf, Records):
+        return leaf
     if isinstance(leaf, int | float):
         return type(leaf)(value.item())
     if leaf.shape != saved_shape:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...stores._records import Records
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, cut, overlap, shape_of, within
@@ -97,6 +98,10 @@ def _read_leaf(history: list[Saved], leaf: Any) -> tuple[Any, Shares]:
     def fill(box: Box, out: np.ndarray) -> None:
         shares.add((box, read_box(history, ARRAYS, stored, box, out)))
 
+    if isinstance(leaf, Records):  # which may be far larger than memory
+        for box in cut(all_of(stored.shape), tuple(2 * x for x in stored.chunk)):
+            leaf[box[0]] = in_numpy(box, stored.dtype, fill)
+        return leaf, shares
     is_on_mesh = sharding and len(sharding.device_set) > 1
     if stays_on_host(leaf) or (leaf.shape != history[0].shape and not is_on_mesh):
         return in_numpy(all_of(stored.shape), stored.dtype, fill), shares

@@ -1,0 +1,1 @@
+"""Tables larger than the device's memory, or the host's."""
