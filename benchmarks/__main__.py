@@ -21,6 +21,7 @@ SUITES = [
     "raw_ids",
     "text_features",
     "vocabulary",
+    "row_store",
     "word2vec",
     "retrieval",
     "quantized",

@@ -140,8 +140,9 @@ def learn(model: Model, optimizer: nnx.Optimizer, rows: Columns, batch: Batch) -
 
 
 @jax.jit(donate_argnums=(0, 1))
-def step(words: Columns, learner: tuple, batch: Batch) -> tuple:
-    rows, heights, new = rows_of(learner[0], {}, batch.keys), heights_of(learner[0]), {}
+def step(words: Columns, learner: tuple, batch: Batch, fetched: Columns | None = None) -> tuple:
+    rows = rows_of(learner[0], {}, batch.keys) | (fetched or {})
+    heights, new = heights_of(learner[0]), {}
     for name, state in words.items():
         rows[name], fresh, new[name] = tfl.Vocabulary(heights[name]).update(state, batch.keys[name])
         learner = tfl.reset_rows(learner, fresh, starter(learner, name))
@@ -188,6 +189,33 @@ def train(
     return state[0], state[1][0]
 
 
+def train_in_store(
+    data: pa.Table, epochs: int, folder: Path | None, cache_rows: int, disk: Path | None
+) -> tuple[Columns, Model]:
+    """With the movies in a RowStore, of which the step sees only the cache."""
+    store = tfl.RowStore(lambda n, key: start(ROWS | {"movie": n}, key), cache_rows, folder=disk)
+    words = {name: tfl.Vocabulary(n).init() for name, n in ROWS.items() if name != "movie"}
+    learner = store.init()
+    if done := (folder and tfl.latest_checkpoint(folder)) or 0:
+        words, learner = tfl.restore_checkpoint(folder, (words, store.contents(learner)))
+        print(f"Resumed after epoch {done}")
+    for epoch in (bar := trange(done, epochs, unit="epoch")):
+        for batch in batches(data, epoch):
+            ids, learner = store.fetch(learner, batch.keys["movie"])
+            words, learner, loss = step(words, learner, batch, {"movie": ids})
+        bar.set_postfix(loss=float(loss), hits=store.hits, misses=store.misses)
+        if folder:
+            tfl.save_checkpoint(folder, epoch + 1, (words, store.contents(learner)), keep=2)
+
+    # The exported model needs no store: it gets a vocabulary, and a row for every movie.
+    with store:
+        keys, (model, _) = next(store.items(learner, len(store)))
+    vocabulary, movies = tfl.Vocabulary(2 * len(keys)), model.tables["movie"][...]
+    rows, _, words["movie"] = vocabulary.update(vocabulary.init(), keys)
+    model.tables["movie"] = nnx.Param(jnp.zeros((vocabulary.rows, 1 + WIDTH)).at[rows].set(movies))
+    return words, model
+
+
 def predictor(words: Columns, model: Model) -> Callable:
     """From a batch's keys and owners to click probabilities."""
     return jax.jit(
@@ -226,14 +254,24 @@ def main() -> None:
     parser.add_argument("--epochs", type=positive, default=6)
     parser.add_argument("--checkpoints", type=Path, help="saves each epoch here, and resumes")
     parser.add_argument("--export", type=Path, default=Path("out/click_model.jaxexport"))
+    parser.add_argument("--cache-rows", type=positive, help="keeps the movies in a RowStore")
+    parser.add_argument("--folder", type=Path, help="keeps that store on disk")
     flags = parser.parse_args()
+    if flags.folder and not flags.cache_rows:
+        parser.error("--folder needs --cache-rows")
 
     data, held_out = movielens()
-    words, model = train(data, flags.epochs, flags.checkpoints)
+    if flags.cache_rows:
+        store = flags.cache_rows, flags.folder
+        words, model = train_in_store(data, flags.epochs, flags.checkpoints, *store)
+    else:
+        words, model = train(data, flags.epochs, flags.checkpoints)
     export(predict := predictor(words, model), batch := Batch.of(held_out), flags.export)
     hashed = predictor(*train(data, flags.epochs, hashed=heights_of(model)))
     probabilities = {
-        "with vocabularies": predict(batch.keys, batch.owners),
+        "with a RowStore" if flags.cache_rows else "with vocabularies": predict(
+            batch.keys, batch.owners
+        ),
         "with hashed ids": hashed(batch.keys, batch.owners),
         "logistic regression": logistic_regression(data, held_out),
     }
