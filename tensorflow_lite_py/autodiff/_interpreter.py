@@ -9,8 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeGuard
-from weakref import WeakKeyDictionary
+from typing import Self, TypeGuard
 
 import jax
 import numpy as np
@@ -22,6 +21,7 @@ from .._arrays import is_inexact, vary_over
 from .._jaxprs import AnyJaxpr, Site, bind, live_equations, nested_equations, opened, walk
 from .._primitives import CALLS, CUSTOM_CALLS
 from ..kernels import backend_for, explicit_sharding, launch_p, sum_rows, sum_spread
+from ._caches import is_cache
 from ._evaluator import Evaluator, densify
 from ._forms import Form, Patch, Rows, Stacked, Value, is_row_sparse, support_of
 from ._ledger import Ledger, key_of
@@ -30,15 +30,11 @@ Results = Sequence[Value] | None  # None declines
 _OPENED = primitives.jit_p, primitives.remat_p, launch_p, *CALLS, *CUSTOM_CALLS
 Rule = Callable[..., Results]  # (interpreter, equation, *operands)
 
-# The heights of open RowStores' caches, by guard. The two routes round differently, and a store's
-# results may not depend on the size of its cache.
-CACHE_HEIGHTS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-
 
 def is_cheaper_dense(slots: int, height: int, masked: bool = False) -> bool:
     """A touched row costs about as much as one that lazy masks. On a few rows, calling the kernels
     at all costs more."""
-    if height in CACHE_HEIGHTS.values():
+    if is_cache(height):
         return False
     if masked:
         return slots > height or height < 16

@@ -16,8 +16,9 @@ from .._jaxprs import avals_of, in_aval, nested_equations, opened, shapes_given,
 from .._primitives import CUSTOM_CALLS
 from ..sparse._indexed_slices import Gradient, IndexedSlices, from_summands, is_sparse, summands
 from ..sparse._summands import Summands
+from ._caches import is_cache
 from ._forms import Part, Rows, Slots, Value, support_of
-from ._interpreter import CACHE_HEIGHTS, Interpreter, Rule, is_cheaper_dense
+from ._interpreter import Interpreter, Rule, is_cheaper_dense
 from ._ledger import Ledger
 from ._traffic import pays
 from .rules import RULES
@@ -61,7 +62,7 @@ def rewrite(
     can_be_plain = not any(map(is_sparse, arguments)) and _ALWAYS_GAIN.isdisjoint(
         x.primitive for x in equations
     )
-    can_be_plain &= heights.isdisjoint(CACHE_HEIGHTS.values())
+    can_be_plain &= not any(map(is_cache, heights))
 
     engine = partial(Interpreter, rules, heights, stacks, for_speed, is_masked)
 

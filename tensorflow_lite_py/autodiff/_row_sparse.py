@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from .._arrays import check_arguments_fit
 from .._jaxprs import labelled
 from . import _keras, _steps
+from ._caches import CACHES, check_row_by_row
 from ._keras_copies import follow_copies
 from ._keras_state import keeping_any_runs_state
 from ._rewrite import rewrite
+from ._sparsity_patterns import flattened
 from ._speed_up import WRAPPED, mark_wrapper, masked, unwrapped
 from .explain import explain_traced
 
@@ -61,6 +63,8 @@ def row_sparse(step: Step, *, strict: bool = False, lazy: bool = False) -> Step:
         if lazy and method:  # it may have been compiled again
             _keras.check_can_be_lazy(method)
         traced = _steps.trace_step(plain, args, kwargs, check=True)
+        if CACHES:
+            check_row_by_row(flattened(traced.jaxpr), traced.inputs)
         if strict:
             _check_stays_sparse(traced, lazy)
         with labelled(WRAPPED):

@@ -7,7 +7,9 @@ import optax
 
 from .._arrays import PyTree, is_array
 from .._jaxprs import trace
+from ..autodiff._caches import CACHES, check_row_by_row
 from ..autodiff._rewrite import rewrite
+from ..autodiff._sparsity_patterns import flattened
 from ..autodiff.lazy import with_masks
 from ..sparse._indexed_slices import is_batched, is_sparse
 
@@ -62,6 +64,9 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
         as_dense = (jax.eval_shape(x.to_dense) if is_sparse(x) else x for x in leaves)
         traced = trace(dense_update, *jax.tree.unflatten(structure, as_dense))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
+        if CACHES:
+            given = [None if is_sparse(x) else x for x in arguments]
+            check_row_by_row(flattened(traced.jaxpr), given)
         jaxpr = with_masks(traced.jaxpr, arguments)
         return traced.rebuild(rewrite(jaxpr, arguments, may_be_sparse=may_be_sparse))
 

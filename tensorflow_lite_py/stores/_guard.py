@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import Arrays, promoting
 from .._hashing import mixed
-from ..autodiff._interpreter import CACHE_HEIGHTS
+from ..autodiff._caches import CACHES
 from ._records import Rows
 from ._tables import take
 
@@ -25,8 +25,8 @@ _marks: set[int] = set()
 
 
 class Guard:
-    def __init__(self, height: int) -> None:
-        CACHE_HEIGHTS[self] = height
+    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
+        CACHES[self] = shapes
         self._mark: Rows = []  # a row for each table, or none if a key has the last row
         self._audit: tuple[jax.Array, np.ndarray] | None = None
         self._fetches = self._keys = 0
@@ -76,12 +76,12 @@ class Guard:
             )
 
     def is_cache_among(self, arrays: Arrays) -> bool:
-        def is_marked(row: np.ndarray) -> bool:
-            kind = (CACHE_HEIGHTS[self], *row.shape), row.dtype
+        def is_marked(row: np.ndarray, shape: tuple[int, ...]) -> bool:
+            kind = shape, row.dtype
             alike = (x for x in arrays if (x.shape, x.dtype) == kind and not x.is_deleted())
             return any(np.array_equal(take([x], np.array([len(x) - 1]))[0][0], row) for x in alike)
 
-        return bool(self._mark) and all(map(is_marked, self._mark))
+        return bool(self._mark) and all(map(is_marked, self._mark, CACHES[self]))
 
 
 def _hash(row: Rows) -> int:

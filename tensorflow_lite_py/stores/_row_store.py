@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._arrays import Arrays, PyTree, as_size, is_array
-from ..autodiff._interpreter import CACHE_HEIGHTS
+from ..autodiff._caches import CACHES
 from ..kernels import MAX_HEIGHT
 from ..sparse._keys import as_words, check_keys
 from ..sparse._raw_ids import PADDING
@@ -171,7 +171,7 @@ class RowStore:
     def close(self) -> None:
         """Frees the rows, and the folder. So does leaving a `with` block."""
         self._open = None
-        CACHE_HEIGHTS.pop(self._guard, None)
+        CACHES.pop(self._guard, None)
         if self._unlock:
             self._unlock()
 
@@ -196,12 +196,11 @@ class RowStore:
 
     def _start(self, records: Records, keys: np.ndarray, seed: int) -> None:
         self._open = Host(records, keys, seed, self._layout.height)
-        self._guard, self.hits, self.misses = Guard(self._layout.height), 0, 0
+        self._guard, self.hits, self.misses = Guard(self._layout.shapes), 0, 0
 
     def _new_records(self) -> Records:
-        return (
-            OnDisk(self._layout.row, self._folder) if self._folder else InMemory(self._layout.row)
-        )
+        row = self._layout.row
+        return OnDisk(row, self._folder) if self._folder else InMemory(row)
 
     def _take(self, tables: Arrays, slots: np.ndarray, rescuing: bool = False) -> Rows:
         """Waits for the step, and checks what it has done."""
@@ -214,7 +213,7 @@ class RowStore:
 
     def _marked(self, tables: Arrays) -> Arrays:
         """With a new mark, which makes every other cache stale."""
-        self._guard = Guard(self._layout.height)
+        self._guard = Guard(self._layout.shapes)
         if self._host.slots.places[-1] >= 0:
             return tables
         self._guard.new_mark(rows := [x[None].copy() for x in self._layout.row], 0)

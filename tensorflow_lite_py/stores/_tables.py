@@ -44,6 +44,7 @@ class CacheLayout:
                 f"axis of each. At a height of {height}, its arrays are {self._types}."
             )
         self.height, self.row_bytes = height, sum(x.nbytes for x in self.row)
+        self.shapes = [shape for shape, _ in tall]
 
     def check_draws(self, cache: PyTree) -> None:
         """Keys that all start alike might never come apart."""

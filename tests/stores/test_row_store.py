@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 from collections import Counter
 from functools import cache as memoized
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -20,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorflow_lite_py as tfl
-from tensorflow_lite_py.autodiff._interpreter import CACHE_HEIGHTS
+from tensorflow_lite_py.autodiff._caches import CACHES
 from tests.support import assert_close, import_nnx
 
 EVERY_KEY = tfl.id_keys([f"key {i}" for i in range(150)])
@@ -38,7 +39,7 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def forget_every_store():
     yield
-    CACHE_HEIGHTS.clear()
+    CACHES.clear()
 
 
 @memoized
@@ -264,6 +265,26 @@ def test_a_dense_optimizer_raises_at_once_and_its_rows_can_be_read(name, tmp_pat
         with pytest.raises(ValueError, match="Make the optimizer lazy"):
             call()
     assert (store.read(cache, EVERY_KEY[:8])[0]["table"] == cache[0]["table"][ids]).all()
+
+
+def test_an_optimizer_that_reads_every_row_raises_but_a_logged_norm_does_not():
+    def train(tx, grad, wrap):
+        def step(table, state):
+            updates, state = tx.update(grad(lambda x: x[ids].sum())(table), state, table)
+            return optax.apply_updates(table, updates), state, jnp.linalg.norm(table)
+
+        with tfl.RowStore(lambda n, key: (x := jnp.ones((n, 4)), tx.init(x)), 50) as store:
+            ids, cache = store.fetch(store.init(), EVERY_KEY[:2])
+            return jax.jit(wrap(step))(*cache)[0][ids]
+
+    for by_grad, lazily in (True, tfl.optimizers.lazy), (False, lambda tx: tx):
+        route = (
+            (tfl.grad, lambda f: f) if by_grad else (jax.grad, partial(tfl.row_sparse, lazy=True))
+        )
+        assert_close(train(lazily(optax.adam(0.25)), *route), np.full((2, 4), 0.75))
+        for tx in optax.lamb(0.1), optax.lars(0.1), optax.fromage(0.1):
+            with pytest.raises(ValueError, match="works row by row"):
+                train(lazily(tx), *route)
 
 
 def test_a_step_that_strays_to_one_row_raises():

@@ -1,0 +1,47 @@
+"""What the pass owes the caches of open `RowStore`s: no result may depend on the rows cached."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from .. import kernels
+from .._jaxprs import walk
+
+# The shapes of each cache's tables, by its guard.
+CACHES: WeakKeyDictionary[Any, list[tuple[int, ...]]] = WeakKeyDictionary()
+
+_BY_ROWS = {lax.gather_p, lax.dynamic_slice_p, lax.scan_p, lax.while_p, *kernels.READS}
+_APART, _TABLE, _WHOLE = range(3)  # of no cache; row by row from one; from all its rows at once
+
+
+def is_cache(height: int) -> bool:
+    """Such a table is never left dense for its size, because the two routes round differently."""
+    return any(shapes[0][0] == height for shapes in CACHES.values())
+
+
+def check_row_by_row(flat: ClosedJaxpr, inputs: Sequence[Any]) -> None:
+    """Refuses to update a cache by a sum over its rows. A `None` among `inputs` is no cache."""
+    shapes = {shape for own in CACHES.values() for shape in own}
+
+    def is_tall(aval: Any) -> bool:
+        return any(shape[0] in getattr(aval, "shape", ()) for shape in shapes)
+
+    def step(eqn: JaxprEqn, operands: list[int]) -> list[int]:
+        kind = max(operands, default=_APART)
+        if kind == _TABLE and eqn.primitive in _BY_ROWS:
+            kind = _APART
+        is_sum = kind == _TABLE and ("axes" in eqn.params or eqn.primitive is lax.dot_general_p)
+        return [_WHOLE if is_sum and not is_tall(x.aval) else kind for x in eqn.outvars]
+
+    kinds = [_TABLE if getattr(x, "shape", None) in shapes else _APART for x in inputs]
+    for kind, aval in zip(walk(flat, kinds, step, lambda *_: _APART), flat.out_avals, strict=True):
+        if kind == _WHOLE and getattr(aval, "shape", None) in shapes:
+            raise ValueError(
+                f"This step updates a RowStore's cache, {aval.str_short()}, by a norm or a sum "
+                "over all its rows, as LAMB does. The result would depend on which rows are "
+                "cached, so use an optimizer that works row by row. If that array is no cache, "
+                "give the store another cache_rows."
+            )
