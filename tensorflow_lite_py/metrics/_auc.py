@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import check_not_negative, concrete, promoting
+from .._arrays import concrete, promoting
 from ..kernels import unsplit
 from . import _histogram, _scales
 from ._histogram import AUCState
-from ._metric import product_of, refusing_batches, weight_factors
+from ._metric import AnyMetric, product_of, weight_factors
 from ._rows import as_reals
 
 _BAD_PROBABILITY = (
@@ -26,12 +26,11 @@ _BAD_LABEL = (
 )
 
 
-class AUC:
+class AUC(AnyMetric[AUCState]):
     """The chance that a positive example has a higher score than a negative one.
 
-    That is the area under the ROC curve, in which a tie counts as half. It is within 0.002 of the
-    exact area wherever the scores lie, and there are no thresholds to choose. Scores are compared
-    as float32, but float64 probabilities near 1 stay apart, unless your own `jit` rounds them.
+    That is the area under the ROC curve, in which a tie counts as half, to within 0.002. It is 0
+    until both labels have been counted.
 
     Args:
         name: what a `StreamingMetric` calls it.
@@ -56,15 +55,8 @@ class AUC:
         default_weights: ArrayLike | None = None,
         from_logits: bool = False,
     ) -> None:
-        if default_weights is not None:
-            check_not_negative(default_weights, "default_weights")
-        self.name, self.weights, self.from_logits = name, default_weights, bool(from_logits)
-
-    def __call__(
-        self, probabilities: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
-    ) -> jax.Array:
-        """The value for one batch."""
-        return self.compute(self.update(self.init(), probabilities, labels, weights))
+        super().__init__(name=name, default_weights=default_weights)
+        self.from_logits = bool(from_logits)
 
     def init(self) -> AUCState:
         """The state in which nothing has been counted."""
@@ -77,7 +69,7 @@ class AUC:
         labels: ArrayLike,
         weights: ArrayLike | None = None,
     ) -> AUCState:
-        """Counts one more batch. A wrong probability or label raises, or if traced gives NaN.
+        """The state after one more batch. A wrong score or label raises, or if traced gives NaN.
 
         Args:
             state: from `init` or an earlier `update`.
@@ -85,9 +77,6 @@ class AUC:
             labels: 0 or 1, one for each probability. A last axis of size 1 is dropped from either.
             weights: a scalar, or one for each probability. They multiply the default weights.
                 An example of weight 0 is padding, and may hold anything.
-
-        Returns:
-            The new state.
         """
         given, marks = _examples(probabilities, "probabilities"), _examples(labels, "labels")
         if given.shape != marks.shape:
@@ -104,18 +93,12 @@ class AUC:
             given = np.where(is_flipped, 1 - given, given)
         return _add(self._checked(state), given, is_flipped, marks, factors, self.from_logits)
 
-    @refusing_batches
-    def compute(self, state: AUCState) -> jax.Array:
-        """The metric's value, or 0 until both labels have been counted."""
-        return _area(self._checked(state))
-
-    def reset(self, state: AUCState) -> AUCState:
-        """The empty state, on the same devices as `state`."""
-        return jax.tree.map(jnp.zeros_like, state)
-
     def merge(self, a: AUCState, b: AUCState) -> AUCState:
         """Combines two states into one that counts the batches of both."""
         return _histogram.add(self._checked(a), self._checked(b))
+
+    def _compute(self, state: AUCState) -> jax.Array:
+        return _histogram.area(self._checked(state))
 
     def _checked(self, state: AUCState) -> AUCState:
         if state.leading.shape[-1] != _scale(self.from_logits).buckets:
@@ -184,6 +167,3 @@ def _add(
         buckets, places = _scales.locate_probabilities(scores, is_flipped)
     examples = (unsplit(x).ravel() for x in (buckets, places, labels == 1, weights))
     return _histogram.add(state, _histogram.of_batch(_scale(from_logits), *examples))
-
-
-_area = jax.jit(promoting()(_histogram.area))

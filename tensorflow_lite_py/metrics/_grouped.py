@@ -1,7 +1,6 @@
 """Precision and recall over sets, of given ids or of the best-scored ones."""
 
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -13,69 +12,31 @@ from .._arrays import as_ids, check_not_negative, promoting
 from ..kernels import best_ids
 from ..ops._over_rows import in_mesh_of, over_rows
 from . import _sets
-from ._metric import Metric
-from ._rows import check_has_rows, id_rows
+from ._rows import IdMetric, check_has_rows, id_rows
 from ._totals import MetricState
 
 
-class _SetMetric(Metric):
-    """The ids that are both predicted and targets, over the ids that `_counted` gives."""
+class _SetMetric(IdMetric):
+    """The ids that are both predicted and targets, over the predicted ones or over the targets."""
 
-    _KIND: ClassVar[str]
-    _counted: Callable[..., jax.Array]
+    _IS_RECALL: ClassVar[bool] = False
 
-    def __init__(self, name: str, default_weights: ArrayLike | None, label_id: int | None) -> None:
-        super().__init__(name, default_weights)
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        default_weights: ArrayLike | None = None,
+        label_id: int | None = None,
+    ) -> None:
+        super().__init__(name=name, default_weights=default_weights)
         if label_id is not None:
             label_id = operator.index(label_id)
             check_not_negative(label_id, "label_id")
             as_ids(label_id, "label_id")
         self.label_id = label_id
 
-    def _add_batch(
-        self,
-        state: MetricState,
-        predictions: jax.Array,
-        targets: ArrayLike,
-        weights: ArrayLike | None,
-    ) -> MetricState:
-        targets = id_rows(targets, "targets", predictions.shape[:-1])
-        counts = _counts(predictions, targets, self._counted, self.label_id)
-        return self._add(state, counts, weights)
-
-
-class _Precision(_SetMetric):
-    _KIND, _counted = "precision", staticmethod(lambda predictions, targets: predictions)
-
-
-class _Recall(_SetMetric):
-    _KIND, _counted = "recall", staticmethod(lambda predictions, targets: targets)
-
-
-class _OverIds(_SetMetric):
-    def update(
-        self,
-        state: MetricState,
-        predictions: ArrayLike,
-        targets: ArrayLike,
-        weights: ArrayLike | None = None,
-    ) -> MetricState:
-        """Counts one more batch, and returns the new state.
-
-        Args:
-            state: from `init` or an earlier `update`.
-            predictions: `[..., p]` ids. Each row is a set, and negative ids are padding.
-            targets: `[..., t]` ids likewise, or `[...]` for one target per row.
-            weights: a scalar, or one for each row. They multiply the default weights.
-        """
-        predictions = check_has_rows(as_ids(predictions, "predictions"), "predictions")
-        return self._add_batch(state, predictions, targets, weights)
-
-    def __call__(
-        self, predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
-    ) -> jax.Array:
-        """The value for one batch."""
-        return super().__call__(predictions, targets, weights)
+    def _terms(self, predictions: jax.Array, targets: jax.Array) -> list[jax.Array]:
+        return _counts(predictions, targets, self._IS_RECALL, self.label_id)
 
 
 class _OverScores(_SetMetric):
@@ -89,9 +50,8 @@ class _OverScores(_SetMetric):
     ) -> None:
         if (k := operator.index(k)) < 1:
             raise ValueError(f"k must be 1 or more, got {k}.")
-        super().__init__(
-            f"{self._KIND}_at_{k}" if name is None else name, default_weights, label_id
-        )
+        name = f"{self.name}_at_{k}" if name is None else name
+        super().__init__(name=name, default_weights=default_weights, label_id=label_id)
         self.k = k
 
     def update(
@@ -103,7 +63,7 @@ class _OverScores(_SetMetric):
         *,
         exclude: ArrayLike | None = None,
     ) -> MetricState:
-        """Counts the `k` best-scored ids of each row of a batch, and returns the new state.
+        """The state after one more batch, of which each row predicts its `k` best-scored ids.
 
         Args:
             state: from `init` or an earlier `update`.
@@ -122,25 +82,15 @@ class _OverScores(_SetMetric):
         excluded = None if exclude is None else id_rows(exclude, "exclude", scores.shape[:-1])
         with in_mesh_of(scores):
             ids = _top_ids(scores, self.k, excluded)
-        return self._add_batch(state, ids, targets, weights)
-
-    def __call__(
-        self,
-        predictions: ArrayLike,
-        targets: ArrayLike,
-        weights: ArrayLike | None = None,
-        *,
-        exclude: ArrayLike | None = None,
-    ) -> jax.Array:
-        """The value for one batch."""
-        return super().__call__(predictions, targets, weights, exclude=exclude)
+        targets = id_rows(targets, "targets", scores.shape[:-1])
+        return self._add(state, self._terms(ids, targets), weights)
 
 
-class GroupedPrecision(_Precision, _OverIds):
+class GroupedPrecision(_SetMetric):
     """`Σ weight · |predictions ∩ targets| / Σ weight · |predictions|`, summed over rows.
 
     Args:
-        name: what a `StreamingMetric` calls it.
+        name: what a `StreamingMetric` calls it; by default the class's name, in snake case.
         default_weights: a scalar or one for each row, applied to every batch.
         label_id: if given, only this id counts.
 
@@ -150,17 +100,10 @@ class GroupedPrecision(_Precision, _OverIds):
     0.75
     """
 
-    def __init__(
-        self,
-        *,
-        name: str = "grouped_precision",
-        default_weights: ArrayLike | None = None,
-        label_id: int | None = None,
-    ) -> None:
-        super().__init__(name, default_weights, label_id)
+    name = "grouped_precision"
 
 
-class GroupedRecall(_Recall, _OverIds):
+class GroupedRecall(_SetMetric):
     """`Σ weight · |predictions ∩ targets| / Σ weight · |targets|`, summed over rows.
 
     Args:
@@ -170,17 +113,10 @@ class GroupedRecall(_Recall, _OverIds):
     0.25
     """
 
-    def __init__(
-        self,
-        *,
-        name: str = "grouped_recall",
-        default_weights: ArrayLike | None = None,
-        label_id: int | None = None,
-    ) -> None:
-        super().__init__(name, default_weights, label_id)
+    name, _IS_RECALL = "grouped_recall", True
 
 
-class PrecisionAtK(_Precision, _OverScores):
+class PrecisionAtK(_OverScores):
     """`GroupedPrecision` of the `k` best-scored ids of each row.
 
     Args:
@@ -191,8 +127,10 @@ class PrecisionAtK(_Precision, _OverScores):
     0.5
     """
 
+    name = "precision"
 
-class RecallAtK(_Recall, _OverScores):
+
+class RecallAtK(_OverScores):
     """`GroupedRecall` of the `k` best-scored ids of each row.
 
     Args:
@@ -203,6 +141,8 @@ class RecallAtK(_Recall, _OverScores):
     0.5
     """
 
+    name, _IS_RECALL = "recall", True
+
 
 @partial(jax.jit, static_argnames="k")
 @promoting()
@@ -210,19 +150,16 @@ def _top_ids(scores: jax.Array, k: int, exclude: jax.Array | None) -> jax.Array:
     return over_rows(lambda scores, exclude: best_ids(scores, k, exclude), (scores, exclude))
 
 
-@partial(jax.jit, static_argnames=("counted", "label_id"))
+@partial(jax.jit, static_argnames=("is_recall", "label_id"))
 @promoting()
 def _counts(
-    predictions: jax.Array,
-    targets: jax.Array,
-    counted: Callable[[jax.Array, jax.Array], jax.Array],
-    label_id: int | None,
+    predictions: jax.Array, targets: jax.Array, is_recall: bool, label_id: int | None
 ) -> list[jax.Array]:
     """For each row, the hits and the ids that they are out of."""
     if label_id is not None:
         predicted, wanted = (predictions == label_id).any(-1), (targets == label_id).any(-1)
-        return [predicted & wanted, counted(predicted, wanted)]
+        return [predicted & wanted, wanted if is_recall else predicted]
     return over_rows(
-        lambda *sets: [_sets.count_shared(*sets), _sets.count_distinct(counted(*sets))],
+        lambda a, b: [_sets.count_shared(a, b), _sets.count_distinct(b if is_recall else a)],
         (predictions, targets),
     )

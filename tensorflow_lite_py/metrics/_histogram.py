@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._arrays import promoting
 from .._hashing import mixed
 from ._scales import PLACE_BITS, Scale
 from ._totals import two_sum
@@ -85,6 +86,8 @@ def add(a: AUCState, b: AUCState) -> AUCState:
     return AUCState(leading, sketches.at[_CLOCK].set(clock))
 
 
+@jax.jit
+@promoting()
 def area(histogram: AUCState) -> jax.Array:
     """Orders the pairs in different buckets, then those in the buckets that hold the most pairs."""
     totals = histogram.leading.sum(1, keepdims=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Generic, ParamSpec, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from .._arrays import broadcasts_to, check_not_negative, is_inexact, promoting
 from . import _totals
 from ._totals import MetricState
 
+State = TypeVar("State")
+Batch = ParamSpec("Batch")
 Compute = TypeVar("Compute", bound=Callable[..., jax.Array])
 
 
-def refusing_batches(compute: Compute) -> Compute:
+def _refusing_batches(compute: Compute) -> Compute:
     """In other libraries `compute` takes a batch, so say what it takes here."""
 
     @wraps(compute)
@@ -33,40 +35,56 @@ def refusing_batches(compute: Compute) -> Compute:
     return cast(Compute, checked)
 
 
-class Metric:
-    """Holds only settings. A subclass defines `update`, which hands `_add` each row's terms.
+class _Updates(Protocol[Batch]):
+    def update(self, state: Any, *args: Batch.args, **kwargs: Batch.kwargs) -> Any: ...
+
+
+class AnyMetric(Generic[State]):
+    """Holds only settings. A subclass defines `init`, `update`, `merge` and `_compute`."""
+
+    name = "metric"  # a subclass gives its default here
+    _compute: Callable[..., jax.Array]
+
+    def __init__(
+        self, *, name: str | None = None, default_weights: ArrayLike | None = None
+    ) -> None:
+        if default_weights is not None:
+            check_not_negative(default_weights, "default_weights")
+        self.name, self.weights = self.name if name is None else name, default_weights
+
+    def __call__(self: _Updates[Batch], *args: Batch.args, **kwargs: Batch.kwargs) -> jax.Array:
+        """The value for one batch. The arguments are those of `update`, after the state."""
+        metric: Any = self
+        return metric.compute(self.update(metric.init(), *args, **kwargs))
+
+    @_refusing_batches
+    def compute(self, state: State) -> jax.Array:
+        """The metric's value, or 0 if nothing has been counted."""
+        return self._compute(state)
+
+    def reset(self, state: State) -> State:
+        """The empty state, on the same devices as `state`."""
+        return jax.tree.map(jnp.zeros_like, state)
+
+
+class Metric(AnyMetric[MetricState]):
+    """Running sums. A subclass defines `update`, which hands `_add` each row's terms.
 
     By default there are two sums, and the value is their ratio. `_SUMS` and `_value` change that.
     """
 
     _SUMS: ClassVar[int] = 2
-    update: Callable[..., MetricState]
-
-    def __init__(self, name: str, default_weights: ArrayLike | None = None) -> None:
-        if default_weights is not None:
-            check_not_negative(default_weights, "default_weights")
-        self.name, self.weights = name, default_weights
-
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        """The value for one batch."""
-        return self.compute(self.update(self.init(), *args, **kwargs))
 
     def init(self) -> MetricState:
         """The state in which nothing has been counted."""
         return _totals.empty(self._SUMS)
 
-    @refusing_batches
-    def compute(self, state: MetricState) -> jax.Array:
-        """The metric's value, or 0 if nothing has been counted."""
-        return _compute(self._value, state)
-
-    def reset(self, state: MetricState) -> MetricState:
-        """The empty state, on the same devices as `state`."""
-        return jax.tree.map(jnp.zeros_like, state)
-
     def merge(self, a: MetricState, b: MetricState) -> MetricState:
         """Combines two states into one that counts the batches of both."""
         return _totals.add(a, b)
+
+    def _compute(self, state: MetricState) -> jax.Array:
+        return _compute(self._value, state)
 
     @staticmethod
     def _value(sums: jax.Array) -> jax.Array:

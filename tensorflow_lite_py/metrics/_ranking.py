@@ -5,52 +5,23 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from .._arrays import as_ids, promoting
+from .._arrays import promoting
 from ..ops._over_rows import over_rows
 from . import _sets
-from ._metric import Metric
-from ._rows import check_has_rows, id_rows
-from ._totals import MetricState
+from ._rows import IdMetric
 
 # From each place's hit and rank, and each row's count of targets, to each row's value.
 RowValue = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-class _RankingMetric(Metric):
+class _RankingMetric(IdMetric):
     """The mean of `_row_value` over the rows that have a target."""
 
     _row_value: RowValue
 
-    def update(
-        self,
-        state: MetricState,
-        predictions: ArrayLike,
-        targets: ArrayLike,
-        weights: ArrayLike | None = None,
-    ) -> MetricState:
-        """Counts one more batch. A row with no target is left out.
-
-        Args:
-            state: from `init` or an earlier `update`.
-            predictions: `[..., k]` ids, best first, as from `tfl.top_k`. Negative ids are padding,
-                and take no rank. An id that comes again takes a rank, but is no second hit.
-            targets: `[..., t]` ids, or `[...]` for one per row. Each row is a set, padded likewise.
-            weights: a scalar, or one for each row. They multiply the default weights.
-
-        Returns:
-            The new state.
-        """
-        predictions = check_has_rows(as_ids(predictions, "predictions"), "predictions")
-        targets = id_rows(targets, "targets", predictions.shape[:-1])
-        return self._add(state, _terms(predictions, targets, self._row_value), weights)
-
-    def __call__(
-        self, predictions: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None
-    ) -> jax.Array:
-        """The value for one batch."""
-        return super().__call__(predictions, targets, weights)
+    def _terms(self, predictions: jax.Array, targets: jax.Array) -> list[jax.Array]:
+        return _terms(predictions, targets, self._row_value)
 
 
 class NDCG(_RankingMetric):
@@ -59,21 +30,19 @@ class NDCG(_RankingMetric):
     A hit gains `1 / log2(1 + rank)`. A row's gains are divided by the most that `k` ids could gain.
 
     Args:
-        name: what a `StreamingMetric` calls it.
+        name: what a `StreamingMetric` calls it; by default the class's name, in snake case.
         default_weights: a scalar or one for each row, applied to every batch.
 
     >>> round(tfl.metrics.NDCG()([[7, 8, 9]], [[9]]).item(), 3)
     0.5
     """
 
-    def __init__(self, *, name: str = "ndcg", default_weights: ArrayLike | None = None) -> None:
-        super().__init__(name, default_weights)
+    name = "ndcg"
 
     @staticmethod
     def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:
         ideal_ranks = jnp.arange(1, max(hits.shape[1], 1) + 1, dtype=ranks.dtype)
-        ideal = _gain(ideal_ranks <= wanted[:, None], ideal_ranks)
-        return _gain(hits, ranks) / ideal
+        return _gain(hits, ranks) / _gain(ideal_ranks <= wanted[:, None], ideal_ranks)
 
 
 class MRR(_RankingMetric):
@@ -86,8 +55,7 @@ class MRR(_RankingMetric):
     0.25
     """
 
-    def __init__(self, *, name: str = "mrr", default_weights: ArrayLike | None = None) -> None:
-        super().__init__(name, default_weights)
+    name = "mrr"
 
     @staticmethod
     def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -106,10 +74,7 @@ class MeanAveragePrecision(_RankingMetric):
     0.75
     """
 
-    def __init__(
-        self, *, name: str = "mean_average_precision", default_weights: ArrayLike | None = None
-    ) -> None:
-        super().__init__(name, default_weights)
+    name = "mean_average_precision"
 
     @staticmethod
     def _row_value(hits: jax.Array, ranks: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 _LIMBS, _LIMB_BITS = 4, 16
 _LIMB_MASK = 2**_LIMB_BITS - 1
 
-Pair = tuple[jax.Array, jax.Array]  # a leading part and its remainder: about 48 bits in float32
-
 
 class MetricState(NamedTuple):
     """The state of every metric but `AUC`: a pytree of running sums.
@@ -29,12 +27,15 @@ def empty(sums: int) -> MetricState:
 def of_sums(counts: jax.Array, floats: jax.Array) -> MetricState:
     """Each total is a count plus a float."""
     limbs = jnp.pad(counts.astype(jnp.int32)[:, None], [(0, 0), (0, _LIMBS - 1)])
-    return MetricState(_carried(limbs), jnp.stack(_as_pair(floats), axis=1))
+    leading = floats.astype(jnp.float32)
+    remainder = _unless_infinite(leading, floats - leading)  # zero, unless x64 is on
+    return MetricState(_carried(limbs), jnp.stack([leading, remainder], axis=1, dtype=jnp.float32))
 
 
 @jax.jit
 def add(a: MetricState, b: MetricState) -> MetricState:
-    weighted = _add_pairs(*((x.weighted[:, 0], x.weighted[:, 1]) for x in (a, b)))
+    leading, error = two_sum(a.weighted[:, 0], b.weighted[:, 0])
+    weighted = two_sum(leading, error + a.weighted[:, 1] + b.weighted[:, 1])
     return MetricState(_carried(_carried(a.limbs) + _carried(b.limbs)), jnp.stack(weighted, axis=1))
 
 
@@ -44,24 +45,13 @@ def values(totals: MetricState) -> jax.Array:
     return (totals.limbs * place_values).sum(1) + totals.weighted.astype(dtype).sum(1)
 
 
-def _as_pair(floats: jax.Array) -> Pair:
-    leading = floats.astype(jnp.float32)
-    remainder = _unless_infinite(leading, floats - leading)  # zero, unless x64 is on
-    return leading, remainder.astype(jnp.float32)
-
-
-def _add_pairs(a: Pair, b: Pair) -> Pair:
-    leading, error = two_sum(a[0], b[0])
-    return two_sum(leading, error + a[1] + b[1])
-
-
 def _carried(limbs: jax.Array) -> jax.Array:
     """Moves each limb's excess up one place, which leaves every limb below 2**17."""
     excess = jnp.pad(limbs[:, :-1] >> _LIMB_BITS, [(0, 0), (1, 0)])
     return jnp.concatenate([limbs[:, :-1] & _LIMB_MASK, limbs[:, -1:]], axis=1) + excess
 
 
-def two_sum(a: jax.Array, b: jax.Array) -> Pair:
+def two_sum(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Knuth's: the rounded sum, and exactly what the rounding lost."""
     total = a + b
     from_b = total - a

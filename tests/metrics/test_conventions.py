@@ -59,6 +59,17 @@ def test_streaming_on_replicas_and_through_a_checkpoint(case, tmp_path):
     assert_close([streaming.result(), restored.result()], [expected] * 2)
 
 
+def test_the_default_names_under_which_stores_keep_their_states():
+    m = tfl.metrics
+    metrics = m.AUC(), m.Mean(), m.NDCG(), m.MRR(), m.MeanAveragePrecision()
+    metrics += m.GroupedPrecision(), m.GroupedRecall(), m.PrecisionAtK(2), m.RecallAtK(3)
+    assert [metric.name for metric in metrics] == [
+        *("auc", "mean", "ndcg", "mrr", "mean_average_precision"),
+        *("grouped_precision", "grouped_recall", "precision_at_2", "recall_at_3"),
+    ]
+    assert m.RecallAtK(3, name="mine").name == "mine"
+
+
 def test_mean_takes_booleans_and_refuses_what_it_would_spoil():
     mean = tfl.metrics.Mean()
     assert mean([[True, False], [True, True]]) == 0.75

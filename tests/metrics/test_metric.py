@@ -24,7 +24,7 @@ class Variance(Metric):
 @pytest.mark.parametrize("values", [normal(0, 2, 5, 3), integers(0, 9, 2, 5, 3) - 6])
 @pytest.mark.parametrize("weights", [None, abs(normal(1, 5, 3))])
 def test_three_sums_of_floats_or_integers(values, weights):
-    metric = Variance("variance")
+    metric = Variance()
     states = [jax.jit(metric.update)(metric.init(), batch, weights) for batch in values]
     streaming = tfl.StreamingMetric(metric)
     for batch in values:
@@ -49,9 +49,9 @@ class Mean(Metric):
     ],
 )
 def test_terms_at_the_edges(values, weights, expected):
-    assert_close(Mean("mean")(values, weights), expected)
+    assert_close(Mean()(values, weights), expected)
 
 
 def test_the_number_of_terms_is_checked():
     with pytest.raises(ValueError, match="2 sums, but got 1"):
-        Mean("mean")._add(Mean("mean").init(), [jnp.ones(2)], None)
+        Mean()._add(Mean().init(), [jnp.ones(2)], None)
