@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,42 +37,37 @@ class Reuse(enum.Enum):
     REUSE_OR_CREATE_NEW = "reuse_or_create_new"
 
 
-def find_or_make(
-    store: VariableStore,
-    getters: Sequence[Getter],
-    name: str,
-    *,
-    dtype: DTypeLike | None = None,
-    default_dtype: DTypeLike = jnp.float32,
-    shape: Sequence[int] | None = None,
-    initializer: Any = None,
-    regularizer: Regularizer | None = None,
-    trainable: bool = True,
-    reuse: Reuse = Reuse.REUSE_OR_CREATE_NEW,
-    collections: Iterable[str] = (),
-    caching_device: CachingDevice = None,
-) -> Variable:
-    shape = _as_shape(shape, name)
-    dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-    if (existing := _reused(store, name, reuse, shape, dtype)) is not None:
-        return existing
-    if dtype is None:
-        own = is_array(initializer) or is_variable(initializer)
-        dtype = jax.dtypes.canonicalize_dtype(initializer.dtype if own else default_dtype)
-    with _store.all_or_nothing(store):
-        variable = _through(
-            store,
-            getters,
-            name,
-            dtype=dtype,
-            shape=shape,
-            initializer=initializer,
-            regularizer=regularizer,
-            trainable=trainable,
-            reuse=reuse,
-            collections=collection_names(collections, f"collections for {name!r}"),
-            caching_device=caching_device,
+class Request(NamedTuple):
+    """The arguments of `get_variable` that a getter is given, besides the name."""
+
+    shape: Any = None
+    dtype: Any = None
+    initializer: Any = None
+    regularizer: Regularizer | None = None
+    trainable: bool = True
+    reuse: Reuse = Reuse.REUSE_OR_CREATE_NEW
+    collections: Iterable[str] = ()
+    caching_device: CachingDevice = None
+
+    def checked(self, name: str) -> Self:
+        return self._replace(
+            shape=_as_shape(self.shape, name),
+            dtype=jax.dtypes.canonicalize_dtype(self.dtype),
+            collections=collection_names(self.collections, f"collections for {name!r}"),
         )
+
+
+def find_or_make(
+    store: VariableStore, getters: Sequence[Getter], name: str, request: Request, dtype: DTypeLike
+) -> Variable:
+    """`dtype` serves if neither the request nor its initializer has one."""
+    if (existing := _reused(store, name, request)) is not None:
+        return existing
+    if request.dtype is None:
+        own = request.initializer
+        request = request._replace(dtype=own.dtype if is_array(own) or is_variable(own) else dtype)
+    with _store.all_or_nothing(store):
+        variable = _through(store, getters, name, **request.checked(name)._asdict())
     _store.adopt(store, name, variable)
     return variable
 
@@ -81,7 +76,7 @@ def _through(
     store: VariableStore, getters: Sequence[Getter], name: str, **options: Any
 ) -> Variable:
     if not getters:
-        return _create(store, name, **options)
+        return _create(store, name, Request(**options).checked(name))
     underlying = partial(_through, store, getters[:-1], **options)
     variable = getters[-1](name, **options, underlying_getter=underlying)
     if not is_variable(variable):
@@ -89,26 +84,22 @@ def _through(
     return variable
 
 
-def _reused(
-    store: VariableStore,
-    name: str,
-    reuse: Reuse,
-    shape: tuple[int, ...] | None,
-    dtype: DTypeLike | None,
-) -> Variable | None:
+def _reused(store: VariableStore, name: str, request: Request) -> Variable | None:
     variable = _store.find(store, name)
     if variable is None:
-        if reuse is Reuse.REUSE_EXISTING_ONLY:
+        if request.reuse is Reuse.REUSE_EXISTING_ONLY:
             raise ValueError(
                 f"Variable {name!r} does not exist, and reuse is REUSE_EXISTING_ONLY. Check the "
                 "name and the scope, or use Reuse.REUSE_OR_CREATE_NEW."
             )
         return None
-    if reuse is Reuse.CREATE_NEW_ONLY:
+    if request.reuse is Reuse.CREATE_NEW_ONLY:
         raise ValueError(
             f"Variable {name!r} already exists, and reuse is CREATE_NEW_ONLY. Choose another name "
             "or scope, or use Reuse.REUSE_OR_CREATE_NEW."
         )
+    shape = _as_shape(request.shape, name)
+    dtype = None if request.dtype is None else jax.dtypes.canonicalize_dtype(request.dtype)
     for what, asked, actual in ("shape", shape, variable.shape), ("dtype", dtype, variable.dtype):
         if asked is not None and asked != actual:
             raise ValueError(
@@ -117,26 +108,14 @@ def _reused(
     return variable
 
 
-def _create(
-    store: VariableStore,
-    name: str,
-    *,
-    dtype: DTypeLike,
-    shape: Sequence[int] | None,
-    initializer: Any,
-    regularizer: Regularizer | None,
-    trainable: bool,
-    reuse: Reuse,
-    collections: Iterable[str],
-    caching_device: CachingDevice,
-) -> Variable:
-    shape, dtype = _as_shape(shape, name), jax.dtypes.canonicalize_dtype(dtype)
-    if (existing := _reused(store, name, reuse, shape, dtype)) is not None:
+def _create(store: VariableStore, name: str, request: Request) -> Variable:
+    if (existing := _reused(store, name, request)) is not None:
         return existing  # a getter asked for another name
-    initializer = _default_initializer if initializer is None else initializer
+    shape, dtype = request.shape, request.dtype
+    initializer = _default_initializer if request.initializer is None else request.initializer
     if callable(initializer) and shape is None:
         raise ValueError(f"Variable {name!r} does not exist yet, so it needs a shape.")
-    sharding = _location(caching_device, name)
+    sharding = _location(request.caching_device, name)
 
     def checked(value: ArrayLike) -> jax.Array:
         value = converted(value, dtype, label_for(name))
@@ -155,9 +134,8 @@ def _create(
         return jax.device_put(draw(_store.key_for(store, name)), sharding)
 
     traced = isinstance(initializer, jax.core.Tracer)
-    variable = Variable(initial_value() if traced else initial_value, trainable, name)
-    collections = collection_names(collections, f"collections for {name!r}")
-    _store.add(store, name, variable, collections, regularizer)
+    variable = Variable(initial_value() if traced else initial_value, request.trainable, name)
+    _store.add(store, name, variable, request.collections, request.regularizer)
     return variable
 
 

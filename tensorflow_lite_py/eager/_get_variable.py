@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from ._creation import CachingDevice, Getter, Reuse, find_or_make
+from ._creation import CachingDevice, Getter, Request, Reuse, find_or_make
 from ._scopes import current_scope
 from ._store import Regularizer, current_store
 from .variables._variable import Variable
@@ -58,17 +58,6 @@ def get_variable(
             f"get_variable({scope.name!r}) needs a store: call it inside `with "
             "tfl.VariableStore() as store:`, or inside `with store:` for one that exists."
         )
-    return find_or_make(
-        store,
-        scope.getters,
-        scope.name,
-        dtype=dtype,
-        default_dtype=scope.dtype,
-        shape=shape,
-        initializer=scope.initializer,
-        regularizer=scope.regularizer,
-        trainable=trainable,
-        reuse=scope.reuse,
-        collections=collections,
-        caching_device=caching_device,
-    )
+    inherited = scope.initializer, scope.regularizer
+    request = Request(shape, dtype, *inherited, trainable, scope.reuse, collections, caching_device)
+    return find_or_make(store, scope.getters, scope.name, request, scope.dtype)

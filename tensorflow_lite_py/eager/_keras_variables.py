@@ -24,9 +24,7 @@ from .variables._variable import Variable, cell_of
 def keras_variables(model: Any, *, trainable_only: bool = True) -> list[Variable]:
     """Moves the state of a Keras model or metric into Variables, for a tape and an `Optimizer`.
 
-    From then on the model and the Variables are one. Calling the model reads them, batch
-    statistics and dropout seeds are written to them, and `predict`, `fit` and `save` see their
-    current values. Call it once before the first step; later calls give the same Variables.
+    From then on the model and the Variables are one. Later calls give the same Variables.
 
     Args:
         model: a built model, layer or metric, on Keras's JAX backend.

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ._creation import CachingDevice, Getter, Reuse, find_or_make
+from ._creation import CachingDevice, Getter, Request, Reuse, find_or_make
 from ._names import joined
 from ._store import Regularizer, VariableStore, current_store
 from .variables._variable import Variable
@@ -75,9 +75,9 @@ def _standing_alone(call: Getter) -> Getter:
         options.pop("underlying_getter", None)
         if not name:
             raise ValueError(f"A Variable needs a name, got {name!r}.")
-        options["reuse"] = Scope().child(name, options.get("reuse")).reuse  # which checks it
-        store = current_store() or VariableStore()
-        return find_or_make(store, [functools.partial(call, self)], name, **options)
+        scope = _ROOT.child(name, options.pop("reuse", None), functools.partial(call, self))
+        store, request = current_store() or VariableStore(), Request(reuse=scope.reuse, **options)
+        return find_or_make(store, scope.getters, name, request, scope.dtype)
 
     return wrapper
 
@@ -123,10 +123,7 @@ class Scope:
 
 _ROOT = Scope()
 _CURRENT = ContextVar("scope", default=_ROOT)
-
-
-def current_scope() -> Scope:
-    return _CURRENT.get()
+current_scope = _CURRENT.get
 
 
 @contextlib.contextmanager
@@ -143,10 +140,8 @@ def variable_scope(
 
     Args:
         name: joined to the enclosing scope's.
-        reuse: as in `get_variable`. Here and below, `None` inherits.
+        reuse, initializer, regularizer: as in `get_variable`. `None` inherits.
         getter: stacks on those of the enclosing scopes.
-        initializer: as in `get_variable`.
-        regularizer: as in `get_variable`.
         dtype: that of a new Variable which is given neither a dtype nor an array to start from.
 
     >>> with tfl.VariableStore(), tfl.variable_scope("layer"):

@@ -1,7 +1,5 @@
 """Keeps a functional metric's state in Variables."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The values of Variables while a function that uses them is being traced."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence

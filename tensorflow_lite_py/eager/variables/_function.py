@@ -34,9 +34,6 @@ def function(*, donate: bool = True) -> Callable[[Fn], Fn]: ...
 def function(fn: Any = None, *, donate: bool = True) -> Any:
     """Compiles `fn`, which may read and write Variables, optimizers and streaming metrics.
 
-    Arrays and Python numbers among the arguments are traced. Anything else, Variables and booleans
-    included, selects a compiled version. `fn` may make Variables on its first call only.
-
     Args:
         fn: the function. Leave it out to get a decorator.
         donate: update Variables in place. If false, each written Variable is copied and the call

@@ -4,8 +4,6 @@ An `Interceptor` is a trace with no tracer class: it sees every primitive, while
 they were. A `Placeholder` is how a Variable gets into a jaxpr that JAX may cache.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -48,10 +46,7 @@ class Placeholder(jax.core.Tracer):
 
     def __init__(self, cell: Cell, aval: ShapedArray, read: Callable[[], jax.Array] | None) -> None:
         super().__init__(_NEVER_CURRENT, aval)
-        self.cell, self.read = (
-            cell,
-            read,
-        )  # a frame's own placeholders are filled in, and never read
+        self.cell, self.read = cell, read  # a frame's own are filled in, and never read
 
     def lifted(self, trace: Trace) -> jax.Array:
         return trace.stage_value(self)

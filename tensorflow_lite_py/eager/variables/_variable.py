@@ -51,8 +51,6 @@ class Variable(ActsAsArray):
     ([3.0, 6.0], [1.0, 2.0])
     """
 
-    constraint: Constraint | None = None
-
     def __init__(
         self,
         initial_value: Any,
@@ -73,9 +71,7 @@ class Variable(ActsAsArray):
                 f"{name or 'one'} again. Make it outside, or only if it does not exist yet."
             )
         value = initial_array(initial_value, dtype, label_for(name))
-        self.shape, self.dtype = value.shape, value.dtype
-        if constraint is not None:
-            self.constraint = constraint
+        self.shape, self.dtype, self.constraint = value.shape, value.dtype, constraint
         self._cell = Cell(self, name, value, bool(trainable))
         _access.place(self._cell, default_placement(), value)
         if frame is not None:
@@ -222,8 +218,7 @@ class Variable(ActsAsArray):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
         twin = memo[id(self)] = self.__copy__()
-        if self.constraint is not None:  # it may be a method of the model that is being copied
-            twin.constraint = copy.deepcopy(self.constraint, memo)
+        twin.constraint = copy.deepcopy(self.constraint, memo)  # it may be the model's method
         return twin
 
     def _combine(self, function: Callable[..., jax.Array], delta: ArrayLike) -> Variable:
