@@ -84,16 +84,9 @@ def nce_loss(
 ) -> jax.Array:
     """Noise-contrastive estimation: logistic losses that tell the labels from the sample.
 
-    The logits are those of `sampled_softmax_loss`, and the gradients are sparse too.
-
     Args:
-        weights: `[classes, width]`.
-        biases: `[classes]`, or None.
-        labels: `[...]`; or `[..., num_true]`, which share a target of 1 equally. -1 is padding.
-            An example with no other label has a loss of 0, and no gradient.
-        inputs: `[..., width]`.
-        sampled_values: what a sampler of `tfl.sampling` returned for these labels.
-        remove_accidental_hits: whether an example ignores samples that are among its labels.
+        weights, biases, labels, inputs, sampled_values, remove_accidental_hits: as in
+            `sampled_softmax_loss`, which has the same logits and sparse gradients.
 
     Returns:
         `[...]`, each example's sum over its labels and the sample, in the dtype of `inputs`.

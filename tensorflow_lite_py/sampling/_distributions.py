@@ -1,11 +1,9 @@
 """The distributions that ids are drawn from. Each is a pytree, and a draw costs no range."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +88,7 @@ class Tabulated:
     tails: tuple[float, ...] = field(metadata={"static": True})  # at `_ranks(support)`
 
     @classmethod
-    def of(cls, probabilities: np.ndarray) -> Tabulated:
+    def of(cls, probabilities: np.ndarray) -> Self:
         rising = np.sort(probabilities[probabilities > 0])
         tails = np.cumsum(rising)[::-1][_ranks(len(rising))]
         on_host = probabilities.astype(np.float32), AliasTable.of(probabilities)

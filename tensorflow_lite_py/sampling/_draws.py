@@ -1,8 +1,6 @@
 """Turns random 32-bit words into ids. Integers do it, as float32 cannot reach every large id."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +49,7 @@ class AliasTable(NamedTuple):
     aliases: ArrayLike
 
     @classmethod
-    def of(cls, probabilities: np.ndarray) -> AliasTable:
+    def of(cls, probabilities: np.ndarray) -> Self:
         """Light ids are filled up in order by heavy ones, which running totals find at once."""
         masses = _whole_masses(probabilities)
         light, heavy = np.flatnonzero(masses < _COLUMN), np.flatnonzero(masses >= _COLUMN)

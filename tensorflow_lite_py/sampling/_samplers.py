@@ -1,10 +1,8 @@
 """The samplers: their arguments, and the expected counts that go with a sample."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,15 +44,13 @@ def uniform(
         unique: whether to draw again after a repeat, so that the ids are distinct.
 
     Returns:
-        `(sampled_candidates, true_expected_count, sampled_expected_count)`: int32 `[num_sampled]`,
-        and float32 shaped like `labels` and like the candidates.
+        The ids, and how often each of them and each label is expected in a draw.
 
     >>> values = tfl.sampling.uniform(jax.random.key(0), [3], 2, 8, unique=False)
     >>> values.sampled_candidates.shape, values.true_expected_count.tolist()
     ((2,), [0.25])
     """
-    size = _size(range_max, "range_max")
-    return _sample(Uniform(size), size, key, labels, num_sampled, unique)
+    return _sample(Uniform(_size(range_max, "range_max")), key, labels, num_sampled, unique)
 
 
 def log_uniform(
@@ -62,24 +58,17 @@ def log_uniform(
 ) -> SampledValues:
     """Draws id `k` with probability `log((k + 2) / (k + 1)) / log(range_max + 1)`.
 
-    That is close to Zipf's law, so it suits ids that are sorted with the commonest first.
-
     Args:
-        key: a JAX random key. Use a new one for each step.
-        labels: the true ids, of any shape, and -1 for padding. They do not change what is drawn.
-        num_sampled: how many ids to draw; static.
-        range_max: the number of ids; static, and at most 2³¹ − 2.
-        unique: whether to draw again after a repeat, so that the ids are distinct.
+        key, labels, num_sampled, range_max, unique: as in `uniform`.
 
     Returns:
-        `(sampled_candidates, true_expected_count, sampled_expected_count)`, as `uniform` does.
+        A sample that is close to Zipf's law, so suits ids that are sorted with the commonest first.
 
     >>> values = tfl.sampling.log_uniform(jax.random.key(0), [0], 4, 3, unique=False)
     >>> round(values.true_expected_count.item(), 4)
     2.0
     """
-    size = _size(range_max, "range_max")
-    return _sample(LogUniform(size), size, key, labels, num_sampled, unique)
+    return _sample(LogUniform(_size(range_max, "range_max")), key, labels, num_sampled, unique)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -107,14 +96,13 @@ class Unigram:
         self, key: jax.Array, labels: ArrayLike, num_sampled: int, *, unique: bool = True
     ) -> SampledValues:
         """Draws ids. The arguments and the result are those of `uniform`."""
-        support = self._distribution.support
-        return _sample(self._distribution, support, key, labels, num_sampled, unique)
+        return _sample(self._distribution, key, labels, num_sampled, unique)
 
     def tree_flatten(self) -> tuple[tuple[Tabulated], None]:
         return (self._distribution,), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Tabulated]) -> Unigram:
+    def tree_unflatten(cls, _: None, children: tuple[Tabulated]) -> Self:
         sampler = object.__new__(cls)
         (sampler._distribution,) = children
         return sampler
@@ -168,16 +156,12 @@ def _as_key(key: Any) -> jax.Array:
 
 
 def _sample(
-    distribution: Distribution,
-    support: int,
-    key: jax.Array,
-    labels: ArrayLike,
-    num_sampled: int,
-    unique: bool,
+    distribution: Distribution, key: jax.Array, labels: ArrayLike, num_sampled: int, unique: bool
 ) -> SampledValues:
     key, labels = as_values((key, labels))
     count, ids = _size(num_sampled, "num_sampled"), as_ids(labels, "labels")
     kernels.check_in_range(labels, "labels", distribution.size, padding_id=-1)
+    support = distribution.support if isinstance(distribution, Tabulated) else distribution.size
     if unique and count > support:
         raise ValueError(
             f"num_sampled is {count}, but only {support} distinct ids can be drawn. Lower it, or "
