@@ -1,7 +1,5 @@
 """Edits a jaxpr without tracing it again, so that loops and `shard_map`s need no rule each."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from functools import partial

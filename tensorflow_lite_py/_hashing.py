@@ -14,8 +14,6 @@ def mixed(x: jax.Array) -> jax.Array:
 def scrambled(high: jax.Array, low: jax.Array, seed: int) -> tuple[jax.Array, jax.Array]:
     """A permutation of 64-bit numbers: four rounds of a Feistel network."""
     for turn in range(1, 5):
-        high, low = (
-            low,
-            high ^ mixed(low + np.uint32((seed * 0x2C1B3C6D + turn * 0x9E3779B1) % 2**32)),
-        )
+        key = np.uint32((seed * 0x2C1B3C6D + turn * 0x9E3779B1) % 2**32)
+        high, low = low, high ^ mixed(low + key)
     return high, low

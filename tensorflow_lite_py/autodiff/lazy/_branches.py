@@ -19,9 +19,8 @@ from ._flow import Flow, arrays_in, is_in_loss, lacks_rows, shape_of
 def with_rows_shown(jaxpr: Any, lazy: bool) -> tuple[Any, Flow]:
     while True:
         flow = Flow(jaxpr)
-        hiding = {
-            id(x) for x in flow.jaxpr.eqns if _is_branch(flow, x, lazy) or (lazy and _adds(flow, x))
-        }
+        hiding = {id(x) for x in flow.jaxpr.eqns if _is_branch(flow, x, lazy)}
+        hiding |= {id(x) for x in flow.jaxpr.eqns if lazy and _adds(flow, x)}
         if not hiding:
             return jaxpr, flow
         jaxpr = edited(jaxpr, partial(_open, hiding))

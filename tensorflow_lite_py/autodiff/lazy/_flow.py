@@ -1,7 +1,5 @@
 """How rows flow through a step: from its arguments and gradients to its results."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
@@ -80,12 +78,10 @@ class Flow:
                     given = self._sources[var] if eqn.primitive in READS else arrays
                     self._generations[var] = max(map(self.generation, given), default=-1)
         self.masks = masks = {x for x in self._sources if is_bool(x)}
-        self.differentiated = {
-            *self.cone((x for x in self.in_loss - masks if self.generation(x) < 0), masks)
-        }
-        self.looked_up = {
-            *self.cone(x for x in gathered if self.generation(x) < 0)
-        } | self.differentiated
+        weights = (x for x in self.in_loss - masks if self.generation(x) < 0)
+        self.differentiated = {*self.cone(weights, masks)}
+        tables = self.cone(x for x in gathered if self.generation(x) < 0)
+        self.looked_up = self.differentiated.union(tables)
 
     def generation(self, var: Var) -> int:
         return self._generations.get(var, -1)
@@ -183,11 +179,8 @@ class Flow:
             sources = self.sources(var)
             if self.op(var) is lax.mul_p and before in bare and self.op(sources[-1]) is lax.exp_p:
                 return None if is_scaled else (sources[-1], var)  # a multiplicative update
-            if (
-                self.op(var) in SUMS
-                and before in sources
-                and self.generation(var) > self.generation(before)
-            ):
+            is_sum = self.op(var) in SUMS and before in sources
+            if is_sum and self.generation(var) > self.generation(before):
                 # `0.99 * w - step` is a new table. `step + 0.1 * w`, scaled or not, is an update.
                 update, is_first = sources[sources[0] is before], sources[0] is before
                 is_table = var in bare or (is_first and not is_scaled and update not in bare)
@@ -218,9 +211,8 @@ def _sources(eqn: JaxprEqn, result: Var) -> list[Var]:
     axis = int(len(shape) > 2 and shape[0] < shape[1])  # that of a stack's rows is the second
     if op in READS:  # rows pass on only if all are read: permuted, or one table of a stack
         whole = shape_of(operands[0])
-        operands = (
-            operands[:1] if shape == whole or (whole[2:] and shape == (1, *whole[1:])) else []
-        )
+        reads_all = shape == whole or (whole[2:] and shape == (1, *whole[1:]))
+        operands = operands[:1] if reads_all else []
     elif op in (*WRITES, kernels.keep_p):
         operands = [x for x in operands if shape_of(x) == shape]
     elif op is lax.broadcast_in_dim_p:

@@ -1,7 +1,5 @@
 """Puts `keep` after each of an optimizer's results, and tells it the gradient's rows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -5,8 +5,6 @@ it treats every row alike, as decay and constraints do. One that writes chosen r
 brings in those of another array is the step's own, and runs as it is written.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 import os
@@ -184,9 +182,8 @@ class Training:
     def _check_one_optimizer(self, links: list[_Link]) -> None:
         """Each turn has one mask, so its updates and its state must share their gradients."""
         flow = self._flow
-        ends = [x.end for x in links if not self._adds_rows(x)] + [
-            x.history[-1] for x in self._state
-        ]
+        ends = [x.end for x in links if not self._adds_rows(x)]
+        ends += [x.history[-1] for x in self._state]
         generations: dict[int, list[set[int]]] = defaultdict(list)
         for end in ends:
             turn, cone = self._turn(flow.generation(end)), flow.cone([end])
@@ -206,12 +203,8 @@ class Training:
         if link.is_masked or self._is_chosen(link.end) or self._resets_rows(link):
             return False
         # In `0.9 * table + 0.1 * other`, the first product is no decay.
-        if (
-            after
-            and not after.learns
-            and flow.op(after.end) in SUMS
-            and flow.op(link.end) in SCALINGS
-        ):
+        is_term = flow.op(link.end) in SCALINGS and after and flow.op(after.end) in SUMS
+        if after and is_term and not after.learns:
             added = (others | self._mixed).intersection(flow.sources(after.end)) - {link.end}
             if not all(flow.reaches[x].partial for x in added):
                 return False

@@ -129,14 +129,11 @@ class Pairing:
         self._updated |= {*history, *(flow.bare(cone, old) if update else ())}
         self._check_layout(old, cone)
         # A mask that only picks rows for a reset is not optimizer state, so masks end the search.
-        reached, read = (
-            {*flow.cone([new], flow.masks), *flow.cone([update[1] if update else new])},
-            None,
-        )
+        reached = {*flow.cone([new], flow.masks), *flow.cone([update[1] if update else new])}
         if self._layout.is_from_keras:  # its Adafactor stores a value that it never reads
             reached |= {x for i, x in self._sure.items() if self._left.get(i) in reached}
         # State may reach the update only by way of other state, as in Rprop.
-        by_rows = {x for x in self._names if shape_of(x)[:1] == rows}
+        by_rows, read = {x for x in self._names if shape_of(x)[:1] == rows}, None
         while read != (read := reached & by_rows):
             pairs = self._state(read - {old}, history, update and flow.unscaled(update[0]))
             reached.update(flow.cone((self._left[i] for i in pairs), flow.masks))
@@ -183,9 +180,7 @@ class Pairing:
 
         def settle(candidates: Callable[[int], set[Var]]) -> bool:
             """Pairs each result that has one candidate left, which is no other's only one."""
-            only = {
-                i: x for i in unsure for x in candidates(i) & free if len(candidates(i) & free) == 1
-            }
+            only = {i: own.pop() for i in unsure if len(own := candidates(i) & free) == 1}
             claims = Counter(only.values())
             settled = {i: x for i, x in only.items() if claims[x] == 1}
             pairs.update(settled)
@@ -195,9 +190,8 @@ class Pairing:
 
         def by_reads(i: int) -> set[Var]:
             """The gradient and the update may be returned only to be logged."""
-            is_update = flow.unscaled(left[i]) is update and (
-                left[i] is not update or len(reads[i]) > 1
-            )
+            is_state = left[i] is update and len(reads[i]) < 2  # as momentum is
+            is_update = flow.unscaled(left[i]) is update and not is_state
             return set() if flow.reaches[left[i]].partial or is_update else reads[i]
 
         def by_order(i: int) -> set[Var]:
@@ -212,9 +206,8 @@ class Pairing:
 
     def _fitting(self, values: Iterable[Var], output: int) -> set[Var]:
         """The arguments among them that this result could replace."""
-        return {
-            x for x in values if x in self._names and shape_of(x) == shape_of(self._born[output])
-        }
+        shape = shape_of(self._born[output])
+        return {x for x in values if x in self._names and shape_of(x) == shape}
 
     def _refuse(self, output: int) -> NoReturn:
         raise ValueError(
