@@ -50,10 +50,8 @@ plugins:
 nav:
   - Getting started: index.md
   - How-to:
-      - Flax: flax.md
-      - Flax NNX: nnx.md
+      - flax.md
       - Keras: keras.md
-      - Equinox: equinox.md
       - Many devices: distribution.md
       - Serving: serving.md
       - From TensorFlow: migration.md
