@@ -130,12 +130,13 @@ class OnDisk(Records):
     def _move(self, call: Callable[..., int], places: np.ndarray, records: np.ndarray) -> None:
         """One call for each run of neighbours."""
         firsts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
-        runs = np.stack([places[firsts], firsts, np.diff(firsts, append=len(places))], 1)
-        listed, data = (runs * self._size).tolist(), records.ravel().view(np.uint8).data
-        # The disk then works on all their pages at once. A write has to read its page too.
-        for at, _, size in listed if hasattr(os, "posix_fadvise") else ():
-            os.posix_fadvise(self._file, at, min(size, 2**16), os.POSIX_FADV_WILLNEED)
-        for at, start, size in listed:
+        runs = np.stack([places[firsts], firsts, np.diff(firsts, append=len(places))])
+        offsets, starts, sizes = (runs * self._size).tolist()
+        if hasattr(os, "posix_fadvise"):  # the disk then reads all pages at once; writes read too
+            for at, size in zip(offsets, np.minimum(sizes, 2**16).tolist(), strict=True):
+                os.posix_fadvise(self._file, at, size, os.POSIX_FADV_WILLNEED)
+        data = records.ravel().view(np.uint8).data
+        for at, start, size in zip(offsets, starts, sizes, strict=True):
             while size:
                 done = call(self._file, [data[start : start + size]], at)
                 at, start, size = at + done, start + done, size - done
