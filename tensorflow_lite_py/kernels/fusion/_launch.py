@@ -48,7 +48,8 @@ def ordered_after(ids: jax.Array, reads: Iterable[jax.Array]) -> jax.Array:
     """
     for read in reads:
         mesh = jax.typeof(read).sharding.mesh
-        is_here = mesh.empty or jax.sharding.get_abstract_mesh().axis_types in ((), mesh.axis_types)
+        around = jax.sharding.get_abstract_mesh(), jax.typeof(ids).sharding.mesh
+        is_here = mesh.empty or all(x.axis_types in ((), mesh.axis_types) for x in around)
         if (
             read.size
             and is_here
