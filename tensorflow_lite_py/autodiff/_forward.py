@@ -10,7 +10,7 @@ from jax.extend import core
 
 from .._arrays import PyTree, is_compiling
 from .._jaxprs import nested_equations, trace
-from ..kernels import row_axes
+from ..kernels import automatic_mesh, row_axes
 from ._rewrite import rewrite
 from .rules._indexing import row_access
 
@@ -20,7 +20,7 @@ def forward(function: Callable[[PyTree], PyTree], inputs: PyTree, has_aux: bool)
     vjp = functools.partial(jax.vjp, function, inputs, has_aux=has_aux)
     if not is_compiling():
         return vjp()
-    if any(row_axes(jax.typeof(x)) for x in jax.tree.leaves(inputs)):
+    if any(row_axes(x) or automatic_mesh(x) for x in map(jax.typeof, jax.tree.leaves(inputs))):
         return _rewritten(trace(vjp))
     if type(staging := core.find_top_trace(())).__name__ != "DynamicJaxprTrace":
         return vjp()

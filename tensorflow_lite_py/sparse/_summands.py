@@ -27,7 +27,7 @@ class Summands:
 
     @property
     def values(self) -> jax.Array:
-        return joined_values(self.terms)
+        return joined_values(self.terms, self.spread)
 
     @property
     def at_home(self) -> jax.Array | None:

@@ -18,7 +18,7 @@ from ..._arrays import summing_dtype, widen
 from ._ids import in_range, pad_out_of_range, per_row
 from ._kernel import Kernel
 from ._rows import IN_BOUNDS, gather, masked, take_rows, zero_padding
-from ._sharding import join_slots, repeat_slots, replicated
+from ._sharding import repeat_slots, replicated
 
 _PAIRWISE_SLOTS = 64
 _BUCKETS_PER_SLOT = 8
@@ -52,10 +52,6 @@ class Term:
         return rows if self.weights is None else rows * per_row(self.weights, rows)
 
 
-def joined_values(terms: Sequence[Term]) -> jax.Array:
-    return join_slots([term.values() for term in terms])
-
-
 def group_ids(ids: jax.Array, height: int) -> Groups:
     """Groups a vector of ids, in time and memory that do not follow `height`."""
     return Groups(*group_ids_p(replicated(ids), height=height)) if len(ids) else Groups(ids, ids)
@@ -83,7 +79,7 @@ def terms_of(operands: Sequence[Any], layout: TermLayout) -> list[Term]:
 
 
 def slot_values(operands: Sequence[jax.Array], layout: TermLayout) -> jax.Array:
-    return widen(joined_values(terms_of(operands, layout)))
+    return widen(lax.concatenate([term.values() for term in terms_of(operands, layout)], 0))
 
 
 def _owners_by_hashing(ids: jax.Array) -> jax.Array:
