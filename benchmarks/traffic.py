@@ -5,21 +5,28 @@ Bytes are read from the compiled program, so any table size will do. Rounds are 
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
-from benchmarks.jax_steps import make_step
-from benchmarks.work import LEARNING_RATE, Table, Work
+from benchmarks.jax_steps import Lookup
+from benchmarks.work import LEARNING_RATE
 from tensorflow_lite_py.kernels.mesh import _exchange
 
+Program = tuple[Callable[..., Any], Any]  # a step, and its optimizer
+
+# These change the machine code of each kernel, and no collective.
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _COLLECTIVE = (
     r"= (\(.*?\)|\S+) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
 )
@@ -42,42 +49,106 @@ def exchanged_bytes(compiled: Any) -> int:
     return sum(collectives(compiled))
 
 
-def main_step(rows: int, mesh: Mesh, batch: int = 4096) -> jax.stages.Lowered:
-    """With `batch` triples for each device."""
+def by_lookups(tables: Any, ids: jax.Array, lookup: Lookup = tfl.embedding_lookup) -> jax.Array:
+    user, liked, other = (lookup(tables[min(i, 1)], ids[:, i]) for i in range(3))
+    return jax.nn.softplus((user * (other - liked)).sum(1)).sum()
 
-    def placed(x: Any, *spec: Any) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(mesh, P(*spec[: x.ndim]))
+
+def by_jagged_bags(tables: Any, ids: jax.Array) -> jax.Array:
+    """Three ids for each example on average. The bags follow from the ids, so they are ragged."""
+    segments = (jnp.arange(len(ids))[:, None] + ids % 2).ravel()
+    bags = tfl.embedding_bag(
+        tables[1], ids.ravel(), combiner="mean", segment_ids=segments, num_segments=len(ids)
+    )
+    return jax.nn.softplus((tfl.embedding_lookup(tables[0], ids[:, 0]) * bags).sum(1)).sum()
+
+
+def indexing(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Explicit axes refuse a bare `table[ids]`."""
+    split = jax.typeof(ids).sharding
+    return table.at[ids].get(out_sharding=split) if any(split.spec) else table[ids]
+
+
+def in_halves(ids: jax.Array) -> jax.Array:
+    """Two micro-batches, each split over all devices."""
+    return ids.reshape(-1, 2, 3).swapaxes(0, 1)
+
+
+def accumulated(tables: Any, ids: jax.Array) -> Any:
+    def add(total: Any, ids: jax.Array) -> Any:
+        gradients = jax.grad(by_lookups)(tables, ids)
+        return jax.tree.map(lambda total, x: total + x / 2, total, gradients), None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, tables), in_halves(ids))[0]
+
+
+def stacked(tables: Any, ids: jax.Array) -> Any:
+    stacks = jax.lax.map(partial(tfl.grad(by_lookups), tables), in_halves(ids))
+    return [x.mean(0) for x in stacks]
+
+
+def updating(gradient: Callable[..., Any], tx: Any, wrap: Any = lambda step: step) -> Program:
+    def step(tables: Any, state: Any, ids: jax.Array) -> Any:
+        updates, state = tx.update(gradient(tables, ids), state, tables)
+        return optax.apply_updates(tables, updates), state
+
+    return wrap(step), tx
+
+
+def in_a_scan(step: Callable[..., Any], tx: Any) -> Program:
+    def steps(tables: Any, state: Any, ids: jax.Array) -> Any:
+        return jax.lax.scan(lambda x, ids: (step(*x, ids), None), (tables, state), in_halves(ids))[
+            0
+        ]
+
+    return steps, tx
+
+
+ADAGRAD, STOCK = tfl.optimizers.sparse_adagrad(LEARNING_RATE), optax.adagrad(LEARNING_RATE)
+PROGRAMS = {
+    "the main step": updating(tfl.grad(by_lookups), ADAGRAD),
+    "table[ids]": updating(jax.grad(partial(by_lookups, lookup=indexing)), STOCK, tfl.row_sparse),
+    "lazy Adam": updating(tfl.grad(by_lookups), tfl.optimizers.lazy(optax.adam(0.01, eps=1e-3))),
+    "jagged bags": updating(tfl.grad(by_jagged_bags), ADAGRAD),
+    "steps in a scan": in_a_scan(*updating(tfl.grad(by_lookups), ADAGRAD)),
+    "summed micro-batches": updating(accumulated, STOCK, tfl.row_sparse),
+    "stacked micro-batches": updating(stacked, ADAGRAD),
+}
+
+
+def lowered(name: str, rows: int, mesh: Mesh, batch: int = 4096) -> jax.stages.Lowered:
+    """On two tables of width 64, with `batch` triples for each device."""
+
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, P(mesh.axis_names) if x.ndim else P())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-    work, axes = Work((Table(rows), Table(rows, lookups=2))), mesh.axis_names
-    tx = tfl.optimizers.sparse_adagrad(LEARNING_RATE)
-    params = [jax.ShapeDtypeStruct((rows, table.width), jnp.float32) for table in work.tables], []
-    state = jax.tree.map(lambda x: placed(x, axes), (params, jax.eval_shape(tx.init, params)))
-    shapes = [(table.lookups, batch * mesh.size) for table in work.tables]
-    ids = [placed(jax.ShapeDtypeStruct(shape, jnp.int32), None, axes) for shape in shapes]
-    step = make_step(work, tfl.value_and_grad, tx, tfl.embedding_lookup)
-    return jax.jit(step, donate_argnums=(0, 1)).lower(*state, ids)
+    (step, tx), tables = PROGRAMS[name], [jax.ShapeDtypeStruct((rows, 64), jnp.float32)] * 2
+    ids = jax.ShapeDtypeStruct((batch * mesh.size, 3), jnp.int32)
+    arguments = jax.tree.map(placed, (tables, jax.eval_shape(tx.init, tables), ids))
+    return jax.jit(step, donate_argnums=(0, 1)).lower(*arguments)
 
 
 def row_exchanges(rows: int, mesh: Mesh, batches: Iterable[np.ndarray]) -> list[int]:
-    """For each `[3, triples]` of ids, the all-to-alls of rows that the main step runs."""
+    """For each `[triples, 3]` of ids, the all-to-alls of rows that the main step runs."""
 
     def counted(tree: Any, axes: Any, swap: Any = _exchange.swap) -> Any:
         if floats := [x for x in jax.tree.leaves(tree) if x.dtype == jnp.float32]:
             jax.debug.callback(lambda _: swaps.append(1), floats[0].ravel()[0])
         return swap(tree, axes)
 
-    work = Work((Table(rows, width=1), Table(rows, width=1, lookups=2)))
-    tx = tfl.optimizers.sparse_adagrad(LEARNING_RATE)
-    params = [tfl.distribute.shard_table(x, mesh) for x in work.initial_tables()], []
-    step = jax.jit(make_step(work, tfl.value_and_grad, tx, tfl.embedding_lookup))
-    split, swaps, counts = NamedSharding(mesh, P(None, mesh.axis_names)), [], []
+    tables = [tfl.distribute.shard_table(np.ones((rows, 1), np.float32), mesh)] * 2
+    step, tx = PROGRAMS["the main step"]
+    jitted, swaps, counts = (
+        jax.jit(lambda *arguments: step(*arguments), compiler_options=QUICK_TO_COMPILE),
+        [],
+        [],
+    )
     with mock.patch.object(_exchange, "swap", counted):
         for ids in batches:
             swaps.clear()
-            jax.block_until_ready(
-                step(params, tx.init(params), jax.device_put([ids[:1], ids[1:]], split))
-            )
+            split = jax.device_put(ids, NamedSharding(mesh, P(mesh.axis_names)))
+            jax.block_until_ready(jitted(tables, tx.init(tables), split))
             jax.effects_barrier()
             counts.append(len(swaps) // mesh.size)
     return counts
@@ -87,19 +158,19 @@ def mesh_of(devices: int, kind: AxisType = AxisType.Explicit) -> Mesh:
     return jax.make_mesh((devices,), ("i",), (kind,), devices=jax.devices("cpu")[:devices])
 
 
-def print_bytes(rows: int, devices: int, kind: AxisType) -> None:
-    compiled = main_step(rows, mesh_of(devices, kind)).compile()
+def print_bytes(name: str, rows: int, devices: int, kind: AxisType) -> None:
+    compiled = lowered(name, rows, mesh_of(devices, kind)).compile(QUICK_TO_COMPILE)
     memory, sizes = compiled.memory_analysis(), [x / 2**20 for x in collectives(compiled)]
     print(
-        f"{rows:,} rows on {devices} devices, {kind.name} axes. MiB on each: "
-        f"{memory.argument_size_in_bytes / 2**20:,.1f} held, "
+        f"{name}, {rows:,} rows on {devices} devices, {kind.name} axes. MiB on each: "
         f"{memory.temp_size_in_bytes / 2**20:.1f} temporary, "
-        f"{sum(sizes):.2f} in all collectives, {max(sizes):.2f} in the largest"
+        f"{sum(sizes):.2f} in all {len(sizes)} collectives, {max(sizes):.2f} in the largest"
     )
 
 
-def print_rounds(rows: int, devices: int) -> None:
-    rng, shape = np.random.default_rng(0), (3, 4096 * devices)
+def skews(rows: int, devices: int, batch: int = 4096) -> dict[str, np.ndarray]:
+    """`[triples, 3]` of ids, with `batch` triples for each device."""
+    rng, shape = np.random.default_rng(0), (batch * devices, 3)
     by_popularity = (rng.zipf(1.1, shape) - 1) % rows
     batches = {
         "uniform": rng.integers(0, rows, shape),
@@ -108,16 +179,18 @@ def print_rounds(rows: int, devices: int) -> None:
         "the same, interleaved": tfl.distribute.interleave_ids(by_popularity, rows),
         "all on one shard": rng.integers(0, rows // devices, shape),
     }
-    counts = row_exchanges(
-        rows, mesh_of(devices), [np.array(x, np.int32) for x in batches.values()]
-    )
+    return {name: np.array(ids, np.int32) for name, ids in batches.items()}
+
+
+def print_rounds(rows: int, devices: int) -> None:
+    batches = skews(rows, devices)
+    counts = row_exchanges(rows, mesh_of(devices), batches.values())
     print(f"All-to-alls of rows on {devices} devices:", dict(zip(batches, counts, strict=True)))
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 64)
-    for kind in AxisType.Explicit, AxisType.Auto:
-        for rows, devices in (10**7, 4), (10**7, 64), (10**9, 64):
-            print_bytes(rows, devices, kind)
+    for name, kind, devices in product(PROGRAMS, (AxisType.Explicit, AxisType.Auto), (4, 64)):
+        print_bytes(name, 10**9, devices, kind)
     for devices in 4, 64:
         print_rounds(10**7, devices)

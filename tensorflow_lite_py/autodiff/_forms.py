@@ -54,7 +54,7 @@ class Part(NamedTuple):
 
     @property
     def values(self) -> jax.Array:
-        return joined_values(self.terms)
+        return joined_values(self.terms, self.slots.spread)
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> Part:
         return Part.of(self.slots, function(self.values))
@@ -109,7 +109,7 @@ class Rows:
         addends = [part.summands(self.aval.shape) for part in parts]
         if (spread := Spread.joined([x.spread for x in addends])) is None:
             addends = [x.gathered() for x in addends]
-        ids = join_slots([x.ids for x in addends])
+        ids = join_slots([x.ids for x in addends], spread)
         terms = tuple(term for x in addends for term in x.terms)
         return Summands(ids, terms, self.aval.shape, len(parts) == 1 and addends[0].merged, spread)
 

@@ -55,7 +55,7 @@ class Interpreter:
         masked: bool,
         ledger: Ledger,
     ) -> None:
-        self.rules, self.heights, self.stacks, self._for_speed = rules, heights, stacks, for_speed
+        self.rules, self.heights, self.stacks, self.for_speed = rules, heights, stacks, for_speed
         self._masked = masked
         self.evaluator = Evaluator(ledger, writes_all=for_speed and not masked)
         self.site: Site = ()  # of the equation being evaluated
@@ -121,7 +121,7 @@ class Interpreter:
         return Rows(value.aval, parts)
 
     def prefers_dense(self, slots: int, aval: ShapedArray) -> bool:
-        return self._for_speed and is_cheaper_dense(slots, aval.shape[0], self._masked)
+        return self.for_speed and is_cheaper_dense(slots, aval.shape[0], self._masked)
 
     def dense_if_small(self, rows: Rows) -> Value:
         if not self.prefers_dense(rows.slot_count, aval := rows.aval):

@@ -11,7 +11,8 @@ from .fusion._hazards import needed_after_writes
 from .fusion._launch import launch_p, ordered_after, with_operands
 from .fusion._partition import fuse, run_fused
 from .mesh._merge import gather_spread, group_spread, sum_spread, sum_spread_p
-from .mesh._spread import Spread
+from .mesh._segments import sum_segments
+from .mesh._spread import Spread, automatic_mesh, join_slots, joined_values, part_slots
 from .primitives._ids import (
     MAX_HEIGHT,
     check_in_range,
@@ -34,7 +35,7 @@ from .primitives._lookups import (
     sum_bags,
     sum_bags_p,
 )
-from .primitives._merge import Term, group_ids, joined_values, read_sums, sum_rows, sum_rows_p
+from .primitives._merge import Term, group_ids, read_sums, sum_rows, sum_rows_p
 from .primitives._opaque import call_opaque
 from .primitives._pixels import computed_once, take_pixels
 from .primitives._quantized import decode_rows, encode_rows, sum_quantized_bags_p
@@ -53,10 +54,8 @@ from .primitives._selection import best_ids
 from .primitives._sharding import (
     explicit_sharding,
     gather_across,
-    join_slots,
     lookup_sharding,
     on_mesh,
-    part_slots,
     replicated,
     row_axes,
     sharding_of,

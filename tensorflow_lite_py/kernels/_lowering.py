@@ -12,6 +12,8 @@ from .._arrays import Arrays
 from . import backends
 from .mesh._routes import run_on_mesh
 from .primitives._kernel import KERNELS, Kernel, settings_for
+from .primitives._rows import WRITES
+from .primitives._sharding import replicated
 
 
 def register_kernels() -> None:
@@ -29,8 +31,11 @@ def _lower(kernel: Kernel, rule: Any, *operands: ir.Value, **params: Any) -> Seq
             exported=rule.module_context.lowering_parameters.for_export,
             operands=dict(zip(map(id, arrays), operands, strict=True)),
         )
-        exchanged = context.partitioned and run_on_mesh(kernel, context, arrays, params)
-        return exchanged or backends.run(kernel, context, *arrays, **params)
+        if context.partitioned and (exchanged := run_on_mesh(kernel, context, arrays, params)):
+            return exchanged
+        if context.partitioned and kernel in WRITES:  # or XLA may add up a table from each device
+            arrays = arrays[0], *map(replicated, arrays[1:])
+        return backends.run(kernel, context, *arrays, **params)
 
     with settings_for(rule.avals_in):
         return mlir.lower_fun(form)(rule, *operands)

@@ -34,7 +34,7 @@ def sum_rows(
     rows = widen(rows) if weights is None else widen(rows) * kernels.per_row(weights, rows)
     if segment_ids is None:
         return rows.sum(id_axes - 1)
-    return jax.ops.segment_sum(kernels.unsplit(rows), kernels.unsplit(segment_ids), num_segments)
+    return kernels.sum_segments(rows, segment_ids, num_segments)
 
 
 @partial(jax.jit, static_argnames=("combiner", "num_segments"))

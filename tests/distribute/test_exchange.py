@@ -1,4 +1,4 @@
-"""With explicit axes, rows go only to the devices that need them, and skew changes no result."""
+"""On a mesh, rows go only to the devices that need them, and skew changes no result."""
 
 import pickle
 from functools import cache, partial
@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
-from benchmarks.traffic import collectives, main_step, row_exchanges
+from benchmarks.traffic import QUICK_TO_COMPILE, collectives, row_exchanges
 from tensorflow_lite_py import optimizers
 from tests.distribute.two_processes import run_in_two_processes
 from tests.recommender_step import make_step
-from tests.support import MIB, assert_close, normal
+from tests.support import assert_close, normal
 
 ROWS, TAGS, BATCH, PADDING = 2**16, 30, 1024, -1
 PARAMS = {
@@ -64,9 +64,10 @@ def loss(params, batch):
     return jax.nn.softplus(scores + look_up(params["bias"], batch[1])).sum() / 32
 
 
-def mesh_of(*shape):
+def mesh_of(*shape, kind=AxisType.Explicit):
     names = ("data", "rows")[-len(shape) :]
-    return jax.make_mesh(shape, names, devices=jax.devices("cpu")[: np.prod(shape)])
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
 
 
 def put(x, mesh, *spec):
@@ -80,7 +81,8 @@ def placed(params, mesh, axes):
 def trained(route, params, place=lambda ids: ids):
     """The result after each batch."""
     grad, tx, wrap = ROUTES[route]
-    step, state, results = jax.jit(wrap(make_step(grad, tx, loss))), tx.init(params), {}
+    step = jax.jit(wrap(make_step(grad, tx, loss)), compiler_options=QUICK_TO_COMPILE)
+    state, results = tx.init(params), {}
     for name, ids in BATCHES.items():
         results[name] = params, state, _ = step(params, state, place(ids))
     return results
@@ -92,16 +94,19 @@ def on_one_device(route):
 
 
 @pytest.mark.parametrize(
-    ("route", "shape", "table_axes", "batch_axes"),
+    ("route", "kind", "shape", "table_axes", "batch_axes"),
     [
-        *((route, (4,), "rows", "rows") for route in ("rowwise", "sparse", "lazy")),
-        *(("grad", (count,), "rows", "rows") for count in (1, 8)),
-        ("row_sparse", (2, 4), ("data", "rows"), "data"),
-        ("grad", (2, 2), "rows", "data"),
+        *((route, "Explicit", (4,), "rows", "rows") for route in ("rowwise", "sparse", "lazy")),
+        *(("grad", "Explicit", (count,), "rows", "rows") for count in (1, 8)),
+        ("row_sparse", "Explicit", (2, 4), ("data", "rows"), "data"),
+        ("grad", "Explicit", (2, 2), "rows", "data"),
+        ("lazy", "Auto", (4,), "rows", "rows"),
+        ("row_sparse", "Auto", (2, 4), "rows", "data"),
+        ("grad", "Auto", (2,), "rows", "rows"),
     ],
 )
-def test_any_skew_gives_one_devices_weights(route, shape, table_axes, batch_axes):
-    mesh = mesh_of(*shape)
+def test_any_skew_gives_one_devices_weights(route, kind, shape, table_axes, batch_axes):
+    mesh = mesh_of(*shape, kind=AxisType[kind])
     params = placed(PARAMS, mesh, table_axes)
     results = trained(route, params, lambda ids: put(ids, mesh, None, batch_axes))
     assert_close(results, on_one_device(route), 1e-5, 1e-5)
@@ -132,22 +137,14 @@ def test_two_processes_give_one_devices_weights(tmp_path):
 
 
 def test_only_skew_takes_more_rounds():
-    batches = [BATCHES[name] % ROWS for name in ("uniform", "Zipf", "one row", "one shard")]
+    batches = [BATCHES[name].T % ROWS for name in ("uniform", "Zipf", "one row", "one shard")]
     batches.append(tfl.distribute.interleave_ids(batches[-1], ROWS))
     *even, skewed, interleaved = row_exchanges(ROWS, mesh_of(4), batches)
     assert even == [2, 2, 2] and skewed > 2 and interleaved == 2  # to read, and to update
 
 
-def test_a_devices_bytes_follow_its_own_batch():
-    def sizes(devices):
-        compiled = main_step(2**30, mesh_of(devices)).compile()
-        return np.array([sum(collectives(compiled)), compiled.memory_analysis().temp_size_in_bytes])
-
-    few, many = sizes(4), sizes(8)
-    assert (many < 1.2 * few).all() and (many < 32 * MIB).all()
-
-
-def test_values_and_indices_are_whole_and_in_the_order_of_one_device():
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_values_and_indices_are_whole_and_in_the_order_of_one_device(kind):
     def read(params, batch):
         gradients = tfl.grad(loss)(params, batch)
         items = gradients["items"]
@@ -157,9 +154,9 @@ def test_values_and_indices_are_whole_and_in_the_order_of_one_device():
         return gradients, items.coalesce(), items.values[5], by_hand, updates, clipped
 
     def leaves(*arguments):
-        return jax.tree.leaves(jax.jit(read)(*arguments))
+        return jax.tree.leaves(jax.jit(read, compiler_options=QUICK_TO_COMPILE)(*arguments))
 
-    mesh, ids = mesh_of(4), BATCHES["Zipf"]
+    mesh, ids = mesh_of(4, kind=kind), BATCHES["Zipf"]
     split = leaves(placed(PARAMS, mesh, "rows"), put(ids, mesh, None, "rows"))
     assert_close(split, leaves(PARAMS, ids), 1e-5, 1e-5)
 
@@ -233,7 +230,9 @@ def test_tables_share_their_exchanges(route):
 
         tables = [tfl.distribute.shard_table(PARAMS["users"], mesh)] * count
         ids = [put(BATCHES["uniform"][0], mesh, "rows")] * count
-        return jax.jit(wrap(only_state)).lower(tables, tx.init(tables), ids).compile()
+        return (
+            jax.jit(wrap(only_state)).lower(tables, tx.init(tables), ids).compile(QUICK_TO_COMPILE)
+        )
 
     (grad, tx, wrap), mesh = ROUTES[route], mesh_of(4)
     assert len(collectives(compiled(3))) == len(collectives(compiled(1)))

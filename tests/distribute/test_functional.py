@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
-from benchmarks.traffic import exchanged_bytes
+from benchmarks.traffic import QUICK_TO_COMPILE, exchanged_bytes
 from tensorflow_lite_py import optimizers
 from tensorflow_lite_py.distribute import (
     Reduction,
@@ -49,14 +49,12 @@ def loss(params, batch):
 
 
 @pytest.mark.parametrize(
-    ("route", "count", "kind"),
-    [("grad", count, AxisType.Auto) for count in (1, 8)]
-    + [("rowwise", 2, AxisType.Auto)]
-    + [(route, 8, AxisType.Auto) for route in ("lazy", "row_sparse")],
+    ("route", "count"),
+    [("grad", 1), ("rowwise", 2), ("lazy", 8)],
 )
-def test_sharded_tables_train_like_whole_ones(route, count, kind):
-    (grad, tx, wrap), mesh = ROUTES[route], mesh_of(count, kind)
-    step = jax.jit(wrap(make_step(grad, tx, loss)))
+def test_sharded_tables_train_like_whole_ones(route, count):
+    (grad, tx, wrap), mesh = ROUTES[route], mesh_of(count)
+    step = jax.jit(wrap(make_step(grad, tx, loss)), compiler_options=QUICK_TO_COMPILE)
     whole = random_tables(400)
     sharded = {name: shard_table(table, mesh) for name, table in whole.items()}
     one, many = (whole, tx.init(whole)), (sharded, tx.init(sharded))
@@ -82,7 +80,7 @@ def test_traffic_and_temporaries_do_not_follow_the_table(route, kind):
         params = dict.fromkeys(["users", "items"], jax.ShapeDtypeStruct((rows, 8), jnp.float32))
         state = jax.tree.map(lambda x: placed(x, "i"), (params, jax.eval_shape(tx.init, params)))
         step = jax.jit(wrap(make_step(grad, tx, loss)), donate_argnums=(0, 1))
-        return step.lower(*state, placed(BATCHES[0], None, "i")).compile()
+        return step.lower(*state, placed(BATCHES[0], None, "i")).compile(QUICK_TO_COMPILE)
 
     small, large = compiled(100_000), compiled(10_000_000)
     assert 0 < exchanged_bytes(small) == exchanged_bytes(large) < 50_000

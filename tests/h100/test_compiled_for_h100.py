@@ -10,7 +10,7 @@ from jax.experimental import topologies
 
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps
-from benchmarks.traffic import bytes_in, main_step
+from benchmarks.traffic import bytes_in, lowered
 from benchmarks.work import BAGS, MIXED_TABLES, Work
 from tests.recommender_step import make_step, pairwise_loss
 from tests.support import MIB, struct
@@ -149,11 +149,12 @@ def test_a_step_is_two_sorts_and_few_kernels(compile_for_h100, request, work, tx
 
 
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
-def test_the_main_step_on_eight_cards_copies_no_shard(axis_type):
+@pytest.mark.parametrize("name", ["the main step", "table[ids]", "lazy Adam", "jagged bags"])
+def test_a_step_on_eight_cards_exchanges_rows_and_copies_no_shard(name, axis_type):
     mesh = jax.sharding.Mesh(cards(8), ("i",), (jax.sharding.AxisType[axis_type],))
-    program = main_step(8 * HEIGHT, mesh, batch=8).compile()
+    program = lowered(name, 8 * HEIGHT, mesh, batch=8).compile()
     assert_in_place(program, mib=1)
-    assert ("all-to-all" in program.as_text()) == (axis_type == "Explicit")
+    assert "all-to-all" in program.as_text()
 
 
 @pytest.mark.parametrize("analyses_regions", [False, True])

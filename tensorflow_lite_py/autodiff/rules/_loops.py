@@ -1,6 +1,7 @@
 """Rules for loops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from ..._arrays import PyTree
 from ..._jaxprs import avals_of, opened, trace
 from ...kernels import fuse
+from ...sparse._summands import Summands
 from .._forms import Carry, Form, Part, Rows, Running, Slots, Stacked, Value, flat_aval
 from .._interpreter import Interpreter, Results
 from ._arithmetic import add_parts
@@ -49,8 +51,7 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
             if not (isinstance(after := results[i], Running) and after.carry is carry):
                 carry.wrong = True
             elif after.parts:
-                rows = Rows(after.aval, after.parts).summands().gathered()
-                added[i] = rows.ids, rows.values
+                added[i] = rows = _turns_rows(inner, Rows(after.aval, after.parts), length)
                 carry.wrong |= inner.prefers_dense(length * len(rows.ids), after.aval)
         ys: dict[int, PyTree] = {}
         for i in range(len(carries), len(results)):
@@ -81,12 +82,25 @@ def scan(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
     )
     results: dict[int, Value] = dict(enumerate(starts)) | finals
     for i, stacked in added.items():
-        ids, values = (lax.collapse(x, 0, 2) for x in stacked)
-        parts = (Part.of(Slots(ids), values),)
+        if stacked.spread:
+            ids, values, spread = stacked.spread.stacked(stacked.ids, stacked.values)
+        else:
+            ids, values, spread = stacked.ids.ravel(), lax.collapse(stacked.values, 0, 2), None
+        parts = (Part.of(Slots(ids, spread=spread), values),)
         (results[i],) = add_parts(interpreter, carry_avals[i], starts[i], parts) or ()
     for i, y in ys.items():
         results[i] = _stacked(avals_of(eqn.outvars)[i], *y) if isinstance(y, tuple) else y
     return [*results.values()]
+
+
+def _turns_rows(interpreter: Interpreter, rows: Rows, turns: object) -> Summands:
+    """As one term. Split slots stay split, unless they are merged and their order may be seen."""
+    own = rows.summands()
+    if own.spread and own.merged and own.spread.has_homes and interpreter.for_speed:
+        own = replace(own, merged=False, spread=own.spread.place)
+    if own.merged or not (isinstance(turns, int) and turns):
+        own = own.gathered()
+    return own.with_values(own.values)
 
 
 def _stacked(aval: ShapedArray, ids: jax.Array, values: jax.Array) -> Stacked:

@@ -1,14 +1,18 @@
 """Rules for ops that change a value's shape or its place, and keep its rows."""
 
+from dataclasses import replace
+
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, primitives
 from jax.extend.random import threefry2x32_p
+from jax.sharding import AbstractMesh
 
 from ..._arrays import vary_alike, vary_over
 from ..._jaxprs import bind, in_aval, out_aval
 from ..._primitives import RELABELS
-from ...kernels import on_mesh, sharding_of, unsplit
+from ...kernels import on_mesh, row_axes, sharding_of, unsplit
 from .._forms import Background, Form, Part, Patch, Rows, Slots, Value, background_of, defer
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
@@ -26,10 +30,7 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
     if not (old_mesh.empty or mesh.empty) and mesh != old_mesh:  # the axes change their types
         if not isinstance(x, Rows):
             return None
-        with jax.sharding.use_abstract_mesh(old_mesh):
-            moved = [part.summands(aval.shape).gathered() for part in x.parts]
-        parts = (Part.of(Slots(on_mesh(y.ids, mesh)), on_mesh(y.values, mesh)) for y in moved)
-        return [Rows(aval, tuple(parts))]
+        return [Rows(aval, tuple(_on_mesh_of(aval, part, old_mesh) for part in x.parts))]
 
     def relabelled(rows: jax.Array) -> jax.Array:
         if eqn.primitive is lax.stop_gradient_p:
@@ -41,6 +42,19 @@ def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Result
     return defer(
         eqn, [x], [bool(aval.shape)], lambda _, r: relabelled(r), after_moving(x.background)
     )
+
+
+def _on_mesh_of(table: ShapedArray, part: Part, old_mesh: AbstractMesh) -> Part:
+    """Slots stay split if the table's rows turn out to be split alike."""
+    own, mesh = part.summands(table.shape), table.sharding.mesh
+    stays = own.spread and not own.merged and own.spread.axes == row_axes(table)
+    with jax.sharding.use_abstract_mesh(old_mesh):
+        own = own if stays else own.gathered()
+        ids, values = own.ids, own.values
+    if own.spread is None:
+        return Part.of(Slots(on_mesh(ids, mesh)), on_mesh(values, mesh))
+    spread = replace(own.spread, mesh=mesh, has_homes=True, table=None)
+    return Part.of(Slots(spread.placed(ids), spread=spread), spread.placed(values))
 
 
 @rule_for(lax.broadcast_in_dim_p)

@@ -1,1 +1,1 @@
-"""The kernels on a mesh with explicit axes. Within a device, they run on its back end."""
+"""The kernels on a mesh. Within a device, they run on its back end."""

@@ -94,29 +94,39 @@ def group_at_homes(ids: Arrays, heights: Sequence[int], axes: MeshAxes) -> list[
     """The fast form of `group_spread_p`, for tables that are split."""
     devices, here = lax.axis_size(axes), lax.axis_index(axes)
     local = list(map(group_ids, ids, heights))
-    queues, full, requests = [], [], []
+    queues, flags, requests = [], [], []
     for (distinct, _), height in zip(local, heights, strict=True):
-        homes, room = distinct // (height // devices), capacity(len(distinct), devices)
+        homes, room = _homes(distinct, height, devices), capacity(len(distinct), devices)
         queues.append(queue(homes, devices, room))
         requests.append(picked(distinct, queues[-1].slots, height))
-        full.append(_any_left([_left(homes, queues[-1], devices)], devices)[0])
-    overflows, requests = _swap_with_flags(jnp.stack(full), requests, axes)
+        waiting = [_left(homes, queues[-1], devices), jnp.where(homes == here, devices, homes)]
+        flags.append(_any_left(waiting, devices))
+    flags, requests = _swap_with_flags(jnp.stack(flags, 1), requests, axes)
+    # Ids that are all at home already, as after an earlier merge, overflow but need no election.
+    overflows, have_strays = flags
     at_home = list(map(group_ids, requests, heights))
     replies = swap([_among_all(x.owners, here, devices) for x in at_home], axes)
 
     waiting = [jnp.where(a, x.ids, h) for a, x, h in zip(overflows, local, heights, strict=True)]
-    elected = _elect(waiting, heights, overflows.any(), axes)
+    elected = _elect(waiting, heights, (overflows & have_strays).any(), axes)
     results: list[Arrays] = []
     for i, height in enumerate(heights):
         (distinct, owners), room = local[i], len(replies[i])
-        is_elected = elected[i] == here * room + lax.iota(jnp.int32, len(distinct))
-        kept = jnp.where(is_elected, distinct, height)
+        own = here * room + lax.iota(jnp.int32, len(distinct))
+        chosen = jnp.where(have_strays[i], elected[i], own)
+        kept = jnp.where(chosen == own, distinct, height)
         kept = jnp.pad(kept, (0, room - len(kept)), constant_values=height)
         owner = picked(replies[i], queues[i].places, devices * room)
         merged = jnp.where(overflows[i], kept, at_home[i].ids)
-        owner = jnp.where(overflows[i], elected[i], owner)
-        results.append([merged, picked(owner, owners, devices * room), ~overflows[i]])
+        owner = jnp.where(overflows[i], chosen, owner)
+        is_at_home = ~(overflows[i] & have_strays[i]) & (height % devices == 0)
+        results.append([merged, picked(owner, owners, devices * room), is_at_home])
     return results
+
+
+def _homes(ids: jax.Array, height: int, devices: int) -> jax.Array:
+    """Under automatic axes, the table may be split over fewer devices, and not divide over all."""
+    return jnp.where(ids < height, ids // -(-height // devices), devices)
 
 
 def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxes) -> Arrays:
@@ -131,7 +141,7 @@ def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxe
 
     def request(ids: jax.Array, height: int, room: int) -> tuple[PyTree, jax.Array]:
         in_order, origins = lax.sort((ids, lax.iota(jnp.int32, len(ids))), num_keys=1)
-        sent = queue(in_order // (height // devices), devices, room // devices).slots
+        sent = queue(_homes(in_order, height, devices), devices, room // devices).slots
         slots = picked(origins, sent, len(ids))
         return (picked(ids, slots, height), here * room + slots), slots
 

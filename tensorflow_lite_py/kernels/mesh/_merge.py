@@ -15,18 +15,10 @@ import jax
 import jax.numpy as jnp
 
 from ..primitives._kernel import Kernel
-from ..primitives._merge import (
-    Groups,
-    Term,
-    TermLayout,
-    group_ids,
-    layout_of,
-    slot_values,
-    sum_rows,
-)
+from ..primitives._merge import Groups, Term, TermLayout, group_ids, layout_of, sum_rows, terms_of
 from ..primitives._rows import picked
-from ..primitives._sharding import device_count, on_mesh, replicated, row_axes, split_like, unsplit
-from ._spread import Spread
+from ..primitives._sharding import on_mesh, replicated, split_like, unsplit
+from ._spread import Spread, joined_values
 
 
 def capacity(slots: int, devices: int) -> int:
@@ -44,7 +36,7 @@ def group_spread(
     """`group_ids`, and how the distinct ids are spread."""
     if spread is None:
         return group_ids(ids, height), None
-    distinct, owners, *at_home = group_spread_p(ids, height=height, has_homes=spread.has_homes)
+    distinct, owners, *at_home = group_spread_p(ids, height=height, place=spread.place)
     merged = replace(spread, merged_from=ids, at_home=next(iter(at_home), None))
     return Groups(distinct, owners), merged
 
@@ -55,7 +47,7 @@ def sum_spread(
     """`sum_rows`, where `spread` is that of the owners and the terms."""
     if spread is None:
         return sum_rows(owners, jax.tree.map(replicated, terms), count)
-    params = {"layout": layout_of(terms), "count": count, "has_homes": spread.has_homes}
+    params = {"layout": layout_of(terms), "count": count, "place": spread.place}
     return sum_spread_p(owners, *jax.tree.leaves(terms), **params)[0]
 
 
@@ -70,29 +62,29 @@ def gather_spread(
     return wanted, picked(unsplit(rows), owners[len(ids) :], 0)
 
 
-def _group(ids: jax.Array, height: int, has_homes: bool) -> list[jax.Array]:
-    if not has_homes:
+def _group(ids: jax.Array, height: int, place: Spread) -> list[jax.Array]:
+    if not place.has_homes:
         rows = jnp.arange(height, dtype=jnp.int32)
         counts = sum_rows(unsplit(ids), [Term(jnp.ones(len(ids), jnp.float32))], height)
         return [jnp.where(counts > 0, rows, height), ids]
-    aval = jax.typeof(ids)
-    devices = device_count(aval.sharding.mesh, row_axes(aval))
-    own = len(ids) // devices
+    devices, own = place.devices, len(ids) // place.devices
     room = devices * capacity(own, devices)
     distinct, owners = group_ids(ids, height)
     distinct = jnp.pad(
         distinct.reshape(devices, own), [(0, 0), (0, room - own)], constant_values=height
     )
     owners = owners // own * room + owners % own
-    at_home = on_mesh(jnp.asarray(False), aval.sharding.mesh)
+    at_home = on_mesh(jnp.asarray(False), place.mesh)
     return [split_like(distinct.ravel(), ids), split_like(owners, ids), at_home]
 
 
 def _sum(
-    owners: jax.Array, *operands: jax.Array, layout: TermLayout, count: int, has_homes: bool
+    owners: jax.Array, *operands: jax.Array, layout: TermLayout, count: int, place: Spread
 ) -> list[jax.Array]:
-    sums = sum_rows(unsplit(owners), [Term(unsplit(slot_values(operands, layout)))], count)
-    return [split_like(sums, owners) if has_homes else sums]
+    values = joined_values(terms_of(operands, layout), place)
+    if not place.has_homes:
+        return [sum_rows(unsplit(owners), [Term(unsplit(values))], count)]
+    return [split_like(sum_rows(replicated(owners), [Term(replicated(values))], count), owners)]
 
 
 group_spread_p = Kernel("group_spread", _group, is_job=True)

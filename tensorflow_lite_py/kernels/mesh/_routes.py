@@ -1,4 +1,4 @@
-"""The kernels' form on a mesh with explicit axes: each device works on its own slots and rows.
+"""The kernels' form on a mesh: each device works on its own slots and rows.
 
 A launch becomes one `shard_map` for each set of axes, in which its jobs share their exchanges, and
 the kernels take their one-device forms. A job that does not fit here is left to XLA to partition.
@@ -28,9 +28,11 @@ from ..primitives._lookups import bags_of, look_up_p, sum_bags_p
 from ..primitives._merge import terms_of
 from ..primitives._sharding import MeshAxes, axes_of, device_count, row_axes
 from . import _rows as rows
-from ._merge import group_spread_p, sum_spread_p
+from ._layouts import Layouts
+from ._merge import group_spread_p
 from ._programs import run_locally, run_programs, separable
-from ._spread import split_slots, unsplit_slots
+from ._segments import read_segments_p, sum_segments_p
+from ._spread import Spread
 
 # Inside `shard_map`, `runner(jobs, operands of each, axes)` gives the results of each job.
 Runner = Callable[..., Sequence[Arrays]]
@@ -44,67 +46,98 @@ class Route(NamedTuple):
     axes: MeshAxes
     inputs: Sequence[P]
     outputs: Sequence[P]
-    ids: ShapedArray | None = None  # for a lookup, the type of its ids before they are flattened
+    # For a lookup: the type of its ids, and how they are split once they are flattened.
+    ids: tuple[ShapedArray, Spread] | None = None
 
 
-def _route(job: ClosedJaxpr) -> Route | None:
-    eqn, first = job.eqns[-1], job.in_avals[0]
-    mesh = next((x.sharding.mesh for x in job.in_avals if not x.sharding.mesh.empty), None)
-    if not (mesh and mesh.are_all_axes_explicit and has_elements(*job.in_avals, *job.out_avals)):
-        return None
-    inputs, outputs = ([x.sharding.spec for x in avals] for avals in (job.in_avals, job.out_avals))
-    if eqn.primitive in (group_spread_p, sum_spread_p):
-        return Route(_merger(job, mesh), mesh, row_axes(first), inputs, outputs)
-    if not any(map(axes_of, job.in_avals)):
-        return Route(_as_they_are, mesh, (), inputs, outputs)
-    if eqn.primitive in (look_up_p, sum_bags_p):
-        return _route_lookup(job, mesh)
-    program = separable(job)
-    if not (program and program.ids and (axes := row_axes(*avals_of([program.ids])))):
-        return None
-    if any(row_axes(table) != axes for table in avals_of(program.tables)):
-        return None
-    split = {program.ids, *program.tables, *program.rows}
-    inputs = [P(axes) if var in split else P() for var in job.jaxpr.invars]
-    runner = run_programs if program.tables else _as_they_are
-    return Route(runner, mesh, axes, inputs, [P(axes)] * len(job.out_avals))
-
-
-def _merger(job: ClosedJaxpr, mesh: AbstractMesh) -> Runner:
+def _route(job: ClosedJaxpr, layouts: Layouts) -> Route | None:
     eqn = job.eqns[-1]
+    place: Spread | None = eqn.params.get("place")
+    meshes = [place.mesh] if place else [x.sharding.mesh for x in job.in_avals]
+    mesh = next((x for x in meshes if not x.empty), None)
+    if not (mesh and layouts.can_route(mesh) and has_elements(*job.in_avals, *job.out_avals)):
+        return None
+    if eqn.primitive is read_segments_p and place:
+        return Route(rows.read_from_homes, mesh, place.axes, [P(place.axes)] * 2, [P(place.axes)])
+    if place:
+        homes = layouts.homes_by_shape(place.table, mesh) if place.table else place.has_homes
+        is_as_guessed = homes is not None and bool(homes) == place.has_homes
+        return _route_merge(job, place) if is_as_guessed else None
+    if mesh.are_all_axes_explicit and not any(map(axes_of, job.in_avals)):
+        specs = ([x.sharding.spec for x in avals] for avals in (job.in_avals, job.out_avals))
+        return Route(_as_they_are, mesh, (), *specs)
+    if eqn.primitive in (look_up_p, sum_bags_p):
+        return _route_lookup(job, mesh, layouts)
+    return _route_program(job, mesh, layouts)
+
+
+def _route_merge(job: ClosedJaxpr, place: Spread) -> Route:
+    eqn, split, devices = job.eqns[-1], P(place.axes), place.devices
+    runner: Runner
     if eqn.primitive is group_spread_p:
-        return rows.group_split if eqn.params["has_homes"] else rows.group_whole
-    if not eqn.params["has_homes"]:
-        return rows.sum_whole
-    owners, *rest = avals_of(eqn.invars)
-    devices = device_count(mesh, row_axes(owners))
-    count = sum(term.rows.shape[0] for term in terms_of(rest, eqn.params["layout"]))
-    is_few = rows.suits_all(count // devices, owners.size // devices, devices)
-    return rows.sum_from_all if is_few else rows.sum_at_homes
+        runner = rows.group_split if place.has_homes else rows.group_whole
+    elif eqn.primitive is sum_segments_p:
+        runner = rows.sum_at_homes
+    elif not place.has_homes:
+        runner = rows.sum_whole
+    else:
+        owners, *rest = avals_of(eqn.invars)
+        count = sum(term.rows.shape[0] for term in terms_of(rest, eqn.params["layout"]))
+        is_few = rows.suits_all(count // devices, owners.size // devices, devices)
+        runner = rows.sum_from_all if is_few else rows.sum_at_homes
+    # The merged slots and, of a grouping, their owners and `at_home`.
+    made = dict(zip(eqn.outvars, [split if place.has_homes else P(), split, P()], strict=False))
+    outputs = [made[var] for var in job.jaxpr.outvars]
+    return Route(runner, place.mesh, place.axes, [split] * len(job.in_avals), outputs)
 
 
-def _route_lookup(job: ClosedJaxpr, mesh: AbstractMesh) -> Route | None:
+def _route_lookup(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Route | None:
     if (eqn := job.eqns[-1]).invars != job.jaxpr.invars:
         return None
     table, ids, *weights = job.in_avals
-    ids = bags_of(ids) if eqn.primitive is sum_bags_p else ids
-    homes = row_axes(table)
-    if not axes_of(ids) or (axes_of(table) and not homes):
+    ids, homes = bags_of(ids) if eqn.primitive is sum_bags_p else ids, layouts.homes(table, mesh)
+    if mesh.are_all_axes_explicit:
+        axes = axes_of(ids) and (homes or axes_of(ids))
+    else:
+        axes = mesh.axis_names if homes else ()
+    if homes is None or not axes:
         return None
-    axes = homes or axes_of(ids)
-    inputs = [P(homes or None), *[P(axes)] * (1 + len(weights))]
-    devices = device_count(mesh, axes)
-    is_few = rows.suits_all(ids.size // devices, job.in_avals[1].size // devices, devices)
-    runner = rows.read_from_all if is_few else rows.read_from_homes
-    return Route(runner if homes else rows.read_whole, mesh, axes, inputs, [P(axes)], ids)
+    place, inputs = (
+        Spread(mesh, axes, bool(homes)),
+        [P(homes or None), *[P(axes)] * (1 + len(weights))],
+    )
+    bags, slots = (x.size // place.devices for x in (ids, job.in_avals[1]))
+    is_few = rows.suits_all(bags, slots, device_count(mesh, homes))
+    runner = (rows.read_from_all if is_few else rows.read_from_homes) if homes else rows.read_whole
+    return Route(runner, mesh, homes, inputs, [P(axes)], (ids, place))
+
+
+def _route_program(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Route | None:
+    """Merged slots lie in the order of their homes, so they are split however their table is."""
+    if not ((program := separable(job)) and program.ids):
+        return None
+    homes = {layouts.homes(table, mesh) for table in avals_of(program.tables)}
+    if mesh.are_all_axes_explicit:
+        homes.add(row_axes(*avals_of([program.ids])) or None)
+    elif not (program.at_home or (program.written and homes == {()})):
+        return None
+    if len(homes) != 1 or (axes := homes.pop()) is None:
+        return None
+    split, by_slot = P(axes or None), {program.ids, *program.tables, *program.rows}
+    inputs = [split if var in by_slot else P() for var in job.jaxpr.invars]
+    runner = run_programs if program.tables and axes else _as_they_are
+    return Route(runner, mesh, axes, inputs, [split] * len(job.out_avals))
 
 
 def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[str, Any]) -> Arrays:
     """The kernel's results, or none if all its jobs are left to XLA."""
     jobs = jobs_of(kernel, arrays, params)
     operands = [own for _, own in with_operands(jobs, arrays)]
+    layouts = Layouts(context.module)
     routes = [
-        route if (route := _route(job)) and context.can_read(job, own, if_unknown=True) else None
+        route
+        if (route := _route(job, layouts)) and context.can_read(job, own, if_unknown=True)
+        else None
         for job, own in zip(jobs, operands, strict=True)
     ]
     if not any(routes):
@@ -125,7 +158,9 @@ def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[s
             check_vma=False,
         )([_placed(operands[i], own) for i, own in group.items()])
         for (i, own), outputs in zip(group.items(), made, strict=True):
-            outputs = [unsplit_slots(x, own.ids) for x in outputs] if own.ids else outputs
+            if own.ids:
+                ids, place = own.ids
+                outputs = [place.unsplit(x, ids) for x in outputs]
             specs = [aval.sharding.spec for aval in jobs[i].out_avals]
             results[i] = _resharded(outputs, specs, mesh)
     return [x for i in range(len(jobs)) for x in results[i]]
@@ -133,12 +168,14 @@ def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[s
 
 def _placed(arrays: Arrays, route: Route) -> Arrays:
     if route.ids:
-        table, *by_slot = arrays
-        arrays = [table, *(split_slots(x, route.ids, route.mesh, route.axes) for x in by_slot)]
+        (table, *by_slot), (ids, place) = arrays, route.ids
+        arrays = [table, *(place.split(x, ids) for x in by_slot)]
     return _resharded(arrays, route.inputs, route.mesh)
 
 
 def _resharded(arrays: Arrays, specs: Sequence[P], mesh: AbstractMesh) -> Arrays:
+    if not mesh.are_all_axes_explicit:
+        return arrays
     pairs = zip(arrays, specs, strict=True)
     return [jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x, spec in pairs]
 

@@ -22,6 +22,7 @@ from ..primitives._rows import take_rows, zero_padding
 from ..primitives._sharding import MeshAxes
 from ._exchange import RemoteCall, add_across, gather_from_all, group_at_homes, run_at_homes, swap
 from ._merge import capacity
+from ._segments import sum_segments_p
 
 Operands = Sequence[Arrays]
 
@@ -123,6 +124,8 @@ class Sum(NamedTuple):
     def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Sum":
         given, eqn = dict(zip(job.jaxpr.invars, operands, strict=True)), job.eqns[-1]
         owners, *rest = (given[var] for var in eqn.invars)
+        if eqn.primitive is sum_segments_p:
+            return cls(rest[0], [Term(owners)], eqn.params["count"])
         return cls(owners, terms_of(rest, eqn.params["layout"]), eqn.params["count"])
 
 
@@ -135,7 +138,8 @@ def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
         distinct, local_owners = group_ids(owners, count)
         sums = sum_rows(local_owners, terms, len(owners))
         nothing = jnp.zeros_like(sums, shape=(count // devices, *sums.shape[1:]))
-        calls.append(RemoteCall(add, distinct, count, len(nothing) // devices, [nothing], [sums]))
+        share = -(-len(nothing) // devices)
+        calls.append(RemoteCall(add, distinct, count, share, [nothing], [sums]))
     return [totals for totals, _ in run_at_homes(calls, axes)]
 
 

@@ -1,7 +1,10 @@
-"""Slots that are split over the explicit axes of a mesh, so that each device holds only its own.
+"""Slots that are split over the axes of a mesh, so that each device holds only its own.
 
 Such a vector lists the first device's slots, then the second's, and so on. That is seldom the order
 in which they were looked up, which is the one that users see: `gather_spread` restores it.
+
+Automatic axes hide every layout while JAX traces. Slots are then ordered as if all the axes split
+them, which is right for any table, and `_routes.py` places them once the layouts are known.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,17 +23,19 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..._arrays import is_compiling
-from ..primitives._sharding import MeshAxes, axes_of, device_count, reshaped, row_axes, unsplit
+from ..primitives._merge import Term
+from ..primitives._sharding import MeshAxes, axes_of, device_count, replicated, row_axes, unsplit
 
 _ROWS_PER_SLOT = 4  # up to this, summing a whole table over devices beats gathering its slots
 
 
 class Run(NamedTuple):
-    """One lookup's slots."""
+    """One lookup's slots, or those of all the turns of a loop."""
 
     slots: int
     own: int  # on each device, with any padding
     outer: int  # the size of the ids' axes that come before the one that is split
+    each_turn: tuple[Run, ...] = ()
 
 
 @jax.tree_util.register_dataclass
@@ -37,9 +43,11 @@ class Run(NamedTuple):
 class Spread:
     mesh: AbstractMesh = field(metadata={"static": True})
     axes: MeshAxes = field(metadata={"static": True})
-    # Whether the table's rows are split over the same axes, and not whole on each device.
+    # Whether each row is summed on one device, as for a table that is split, and not on all.
     has_homes: bool = field(metadata={"static": True})
-    runs: tuple[Run, ...] = field(metadata={"static": True})
+    # With automatic axes, the shape by which its layout is found.
+    table: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    runs: tuple[Run, ...] = field(default=(), metadata={"static": True})
     merged_from: jax.Array | None = None  # once they are merged, the ids as they were before
     at_home: jax.Array | None = None  # and whether each is then on the device that holds its row
 
@@ -48,22 +56,36 @@ class Spread:
         """How many there are once gathered."""
         return sum(run.slots for run in self.runs)
 
+    @property
+    def devices(self) -> int:
+        return device_count(self.mesh, self.axes)
+
+    @property
+    def place(self) -> Spread:
+        """Without what it knows of particular slots."""
+        return Spread(self.mesh, self.axes, self.has_homes, self.table)
+
     @classmethod
     def of(cls, table: ShapedArray, ids: ShapedArray, repeats: int = 1) -> Spread | None:
         """For the gradient of a lookup, with `repeats` slots for each of `ids`.
 
         None if it is better whole on every device, as for a tall table that is itself whole there.
         """
-        homes, slots = row_axes(table), ids.size * repeats
-        is_short = table.shape[0] <= _ROWS_PER_SLOT * slots
-        axes = homes or (axes_of(ids) if not axes_of(table) and is_short else ())
-        if not (axes and slots and is_compiling()):
+        height, slots = table.shape[0], ids.size * repeats
+        if not (isinstance(height + slots, int) and slots):
             return None
-        mesh = (table if homes else ids).sharding.mesh
-        devices = device_count(mesh, axes)
-        outer = math.prod(ids.shape[: _split_axis(ids, devices) or 0])
-        run = Run(slots, -(-ids.size // devices) * repeats, outer)
-        return cls(mesh, axes, bool(homes), (run,))
+        if mesh := automatic_mesh(table, ids):
+            is_tall = height * mesh.size > _ROWS_PER_SLOT * ids.size
+            place = cls(mesh, mesh.axis_names, is_tall, table.shape)
+        elif homes := row_axes(table):
+            place = cls(table.sharding.mesh, homes, True)
+        elif axes_of(ids) and not axes_of(table) and height <= _ROWS_PER_SLOT * slots:
+            place = cls(ids.sharding.mesh, axes_of(ids), False)
+        else:
+            return None
+        outer = math.prod(ids.shape[: place._split_axis(ids) or 0])
+        run = Run(slots, -(-ids.size // place.devices) * repeats, outer)
+        return replace(place, runs=(run,)) if is_compiling() else None
 
     @staticmethod
     def joined(spreads: Sequence[Spread | None]) -> Spread | None:
@@ -71,61 +93,108 @@ class Spread:
         first, *others = spreads
         if first is None or not others:
             return first
-        alike = [x for x in spreads if x and x.merged_from is None and x._place == first._place]
-        if len(alike) < len(spreads):
+        alike = [x for x in spreads if x and (x.mesh, x.axes) == (first.mesh, first.axes)]
+        if len(alike) < len(spreads) or any(x.merged_from is not None for x in alike):
             return None
-        return replace(first, runs=tuple(run for x in alike for run in x.runs))
-
-    @property
-    def _place(self) -> tuple[object, ...]:
-        return self.mesh, self.axes, self.has_homes
+        runs = tuple(run for x in alike for run in x.runs)
+        return replace(first, has_homes=all(x.has_homes for x in alike), runs=runs)
 
     def split(self, x: jax.Array, ids: ShapedArray, fill: int = 0) -> jax.Array:
-        """`[*ids.shape, ...]` as a split vector of slots."""
-        return split_slots(x, ids, self.mesh, self.axes, fill)
+        """`[*ids.shape, ...]` as `[slots, ...]`. It stays where it is if its split allows."""
+        if (axis := self._split_axis(ids)) is not None:
+            return self._by_device(self.placed(x, axis), axis, ids.ndim)
+        row = x.shape[ids.ndim :]
+        spare = [(0, -ids.size % self.devices)] + [(0, 0)] * len(row)
+        x = jnp.pad(unsplit(x).reshape(ids.size, *row), spare, constant_values=fill)
+        return self.placed(x)
+
+    def unsplit(self, x: jax.Array, ids: ShapedArray) -> jax.Array:
+        """Undoes `split`, but for the sharding."""
+        row = x.shape[1:]
+        if (axis := self._split_axis(ids)) is None:
+            return unsplit(x)[: ids.size].reshape(*ids.shape, *row)
+        if (outer := math.prod(ids.shape[:axis])) > 1:
+            by_device = self.devices, outer, ids.size // outer // self.devices, *row
+            x = self.reshaped(x, by_device).swapaxes(0, 1)
+        return self.reshaped(x, (*ids.shape, *row), axis)
+
+    def stacked(self, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array, Spread]:
+        """The slots of all the turns of a loop, from `[turns, slots, ...]`."""
+        turns, slots = ids.shape
+        each = self.runs or (Run(slots, slots // self.devices, 1),)
+        run = Run(turns * sum(x.slots for x in each), ids.size // self.devices, turns, each)
+        return self._by_device(ids, 1, 2), self._by_device(rows, 1, 2), replace(self, runs=(run,))
 
     def in_order(self, x: jax.Array) -> jax.Array:
         """Slots that are not merged, whole on every device, as they were looked up."""
-        devices, row = device_count(self.mesh, self.axes), x.shape[1:]
-        by_device = unsplit(x).reshape(devices, len(x) // devices, *row)
-        by_run = lax.split(by_device, [run.own for run in self.runs], 1)
+        by_device = replicated(x).reshape(self.devices, len(x) // self.devices, *x.shape[1:])
+        return _restored(by_device, self.runs)
 
-        def restored(x: jax.Array, run: Run) -> jax.Array:
-            x = x.reshape(devices, run.outer, run.own // run.outer, *row).swapaxes(0, 1)
-            return lax.collapse(x, 0, 3)[: run.slots]
+    def placed(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        return jax.sharding.reshard(x, split) if (split := self._sharding(axis)) else x
 
-        return jnp.concatenate(list(map(restored, by_run, self.runs)))
+    def reshaped(self, x: jax.Array, shape: tuple[int, ...], axis: int = 0) -> jax.Array:
+        return lax.reshape(x, shape, out_sharding=self._sharding(axis))
 
+    def _sharding(self, axis: int) -> NamedSharding | None:
+        is_typed = self.mesh.are_all_axes_explicit
+        return NamedSharding(self.mesh, P(*[None] * axis, self.axes)) if is_typed else None
 
-def split_slots(
-    x: jax.Array, ids: ShapedArray, mesh: AbstractMesh, axes: MeshAxes, fill: int = 0
-) -> jax.Array:
-    """`[*ids.shape, ...]` as `[slots, ...]`. It stays where it is if its split allows."""
-    devices, row = device_count(mesh, axes), x.shape[ids.ndim :]
-    if (axis := _split_axis(ids, devices)) is None:
-        spare = [(0, -ids.size % devices)] + [(0, 0)] * len(row)
-        x = jnp.pad(unsplit(x).reshape(ids.size, *row), spare, constant_values=fill)
-        return jax.sharding.reshard(x, NamedSharding(mesh, P(axes)))
-    x = jax.sharding.reshard(x, NamedSharding(mesh, P(*[None] * axis, axes)))
-    outer = math.prod(ids.shape[:axis])
-    if outer > 1:
-        by_device = outer, devices, ids.size // outer // devices, *row
-        x = reshaped(x, by_device, mesh, None, axes).swapaxes(0, 1)
-    return reshaped(x, (ids.size, *row), mesh, axes)
+    def _split_axis(self, ids: ShapedArray) -> int | None:
+        fitting = [i for i, size in enumerate(ids.shape) if size % self.devices == 0]
+        axis = next((i for i, names in enumerate(ids.sharding.spec) if names), None)
+        return next((i for i in fitting if axis in (i, None)), None)
 
-
-def unsplit_slots(x: jax.Array, ids: ShapedArray) -> jax.Array:
-    """Undoes `split_slots`, but for the sharding."""
-    aval, row = jax.typeof(x), x.shape[1:]
-    mesh, axes = aval.sharding.mesh, row_axes(aval)
-    if (axis := _split_axis(ids, devices := device_count(mesh, axes))) is None:
-        return unsplit(x)[: ids.size].reshape(*ids.shape, *row)
-    if (outer := math.prod(ids.shape[:axis])) > 1:
-        by_device = devices, outer, ids.size // outer // devices, *row
-        x = reshaped(x, by_device, mesh, axes).swapaxes(0, 1)
-    return reshaped(x, (*ids.shape, *row), mesh, *[None] * axis, axes)
+    def _by_device(self, x: jax.Array, axis: int, rank: int) -> jax.Array:
+        """Flattens the first `rank` axes, of which `axis` is split."""
+        slots, row = math.prod(x.shape[:rank]), x.shape[rank:]
+        if (outer := math.prod(x.shape[:axis])) > 1:
+            shape = outer, self.devices, slots // outer // self.devices, *row
+            x = self.reshaped(x, shape, 1).swapaxes(0, 1)
+        return self.reshaped(x, (slots, *row))
 
 
-def _split_axis(ids: ShapedArray, devices: int) -> int | None:
-    axis = next((i for i, names in enumerate(ids.sharding.spec) if names), 0)
-    return axis if ids.ndim and ids.shape[axis] % devices == 0 else None
+def automatic_mesh(*avals: ShapedArray) -> AbstractMesh | None:
+    meshes = (x.sharding.mesh for x in avals)
+    return next((x for x in meshes if x.size > 1 and x.are_all_axes_auto), None)
+
+
+def join_slots(vectors: Sequence[jax.Array], spread: Spread | None) -> jax.Array:
+    """End to end. If they are split, each device joins its own."""
+    if len(vectors) == 1 or spread is None:
+        return lax.concatenate(vectors, 0)
+    parts = [_in_shares(x, spread) for x in vectors]
+    return _flat(lax.concatenate(parts, 1), spread)
+
+
+def part_slots(vector: jax.Array, sizes: Sequence[int], spread: Spread | None) -> list[jax.Array]:
+    """Undoes `join_slots`."""
+    if len(sizes) == 1:
+        return [vector]
+    if spread is None:
+        return list(lax.split(vector, sizes))
+    parts = lax.split(_in_shares(vector, spread), [size // spread.devices for size in sizes], 1)
+    return [_flat(x, spread) for x in parts]
+
+
+def joined_values(terms: Sequence[Term], spread: Spread | None) -> jax.Array:
+    return join_slots([term.values() for term in terms], spread)
+
+
+def _in_shares(x: jax.Array, spread: Spread) -> jax.Array:
+    return spread.reshaped(x, (spread.devices, len(x) // spread.devices, *x.shape[1:]))
+
+
+def _flat(x: jax.Array, spread: Spread) -> jax.Array:
+    return spread.reshaped(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def _restored(by_device: jax.Array, runs: Sequence[Run]) -> jax.Array:
+    def restored(x: jax.Array, run: Run) -> jax.Array:
+        x = x.reshape(len(x), run.outer, run.own // run.outer, *x.shape[2:]).swapaxes(0, 1)
+        if run.each_turn:
+            return lax.collapse(jax.vmap(partial(_restored, runs=run.each_turn))(x), 0, 2)
+        return lax.collapse(x, 0, 3)[: run.slots]
+
+    by_run = lax.split(by_device, [run.own for run in runs], 1)
+    return jnp.concatenate(list(map(restored, by_run, runs)))

@@ -1,11 +1,11 @@
 """Where rows live on a mesh: what an array's type says of that, and how to change it.
 
-With automatic axes the type says nothing, so touched rows are on every device, and XLA works the
-rest out. With explicit axes, each gather and scatter has to name its result's sharding.
+With automatic axes the type says nothing. With explicit axes, each gather and scatter has to name
+its result's sharding.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import jax
 from jax import lax
@@ -89,41 +89,8 @@ def gather_across(
     return lax.all_gather(parts, axis_name, tiled=True, to="invarying")
 
 
-def join_slots(vectors: Sequence[jax.Array]) -> jax.Array:
-    """End to end. If they are split, each device joins its own."""
-    if len(vectors) == 1 or not row_axes(jax.typeof(vectors[0])):
-        return lax.concatenate(vectors, 0)
-    return _flat(lax.concatenate(list(map(_by_device, vectors)), 1))
-
-
-def part_slots(vector: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:
-    """Undoes `join_slots`."""
-    if len(sizes) == 1:
-        return [vector]
-    if not row_axes(jax.typeof(vector)):
-        return lax.split(vector, sizes)
-    devices = len(by_device := _by_device(vector))
-    return list(map(_flat, lax.split(by_device, [size // devices for size in sizes], 1)))
-
-
 def repeat_slots(rows: jax.Array, repeats: int) -> jax.Array:
-    if not row_axes(jax.typeof(rows)):
+    if not row_axes(aval := jax.typeof(rows)):
         return rows.repeat(repeats, 0)
-    return _flat(lax.concatenate([rows[:, None]] * repeats, 1))
-
-
-def _by_device(x: jax.Array) -> jax.Array:
-    mesh, axes = jax.typeof(x).sharding.mesh, row_axes(jax.typeof(x))
-    devices = device_count(mesh, axes)
-    return reshaped(x, (devices, len(x) // devices, *x.shape[1:]), mesh, axes)
-
-
-def _flat(x: jax.Array) -> jax.Array:
-    aval, shape = jax.typeof(x), (x.shape[0] * x.shape[1], *x.shape[2:])
-    return reshaped(x, shape, aval.sharding.mesh, row_axes(aval))
-
-
-def reshaped(
-    x: jax.Array, shape: tuple[int, ...], mesh: AbstractMesh, *spec: MeshAxes | None
-) -> jax.Array:
-    return lax.reshape(x, shape, out_sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+    copies, shape = [rows[:, None]] * repeats, (len(rows) * repeats, *rows.shape[1:])
+    return lax.reshape(lax.concatenate(copies, 1), shape, out_sharding=aval.sharding)
