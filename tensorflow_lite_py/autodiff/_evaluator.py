@@ -192,10 +192,9 @@ def _distinct(support: Sequence[Slots], height: int) -> Selection:
         for x in support
     ]
     groups, merged = kernels.group_spread(kernels.join_slots(ids, spread), height, spread)
-    owners = kernels.part_slots(groups.owners, list(map(len, ids)), spread)
-    return Selection(
-        Slots(groups.ids, True, merged), dict(zip(support, owners, strict=True)), spread
-    )
+    parts = kernels.part_slots(groups.owners, list(map(len, ids)), spread)
+    owners = dict(zip(support, parts, strict=True))
+    return Selection(Slots(groups.ids, True, merged), owners, spread)
 
 
 def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
@@ -205,9 +204,7 @@ def _sum_parts(value: Rows, selection: Selection) -> jax.Array:
     if all(part.slots is selection.slots for part in value.parts):
         return sum((part.values for part in value.parts[1:]), value.parts[0].values)
     if all(part.slots in selection.owners for part in value.parts):
-        owners = kernels.join_slots(
-            [selection.owners[x.slots] for x in value.parts], selection.spread
-        )
+        owners = kernels.join_slots([selection.owners[x] for x, _ in value.parts], selection.spread)
         joined = value.summands() if selection.spread else value.summands().gathered()
         return kernels.sum_spread(owners, joined.terms, slots, selection.spread)
     joined = value.summands().gathered()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Self, TypeGuard
 
@@ -128,12 +129,11 @@ class Interpreter:
             return rows
         joined = rows.summands()
         self.evaluator.ledger.has_small |= joined.spread is None
-        if explicit_sharding(aval) or (
-            joined.spread and (joined.spread.has_homes or joined.merged)
-        ):
+        if explicit_sharding(aval) or (joined.spread and joined.merged):
             return densify(rows)
         # The result has a row for every id, so there are no duplicates to find.
-        add_up = partial(sum_spread, spread=joined.spread) if joined.spread else sum_rows
+        spread = joined.spread and replace(joined.spread, has_homes=False)
+        add_up = partial(sum_spread, spread=spread) if spread else sum_rows
         sums = add_up(joined.ids, joined.terms, aval.shape[0]).astype(aval.dtype)
         return vary_over(sums, aval.manual_axis_type.varying)
 

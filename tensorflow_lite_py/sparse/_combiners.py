@@ -32,7 +32,7 @@ def sum_rows(
     num_segments: int | None,
 ) -> jax.Array:
     rows = widen(rows) if weights is None else widen(rows) * kernels.per_row(weights, rows)
-    if segment_ids is None:
+    if segment_ids is None or num_segments is None:
         return rows.sum(id_axes - 1)
     return kernels.sum_segments(rows, segment_ids, num_segments)
 

@@ -6,7 +6,7 @@ waits for the next round. So skew costs time, and never drops an id. Every table
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +39,13 @@ class RemoteCall(NamedTuple):
 
 
 def swap(tree: PyTree, axes: MeshAxes) -> PyTree:
-    """Sends each device its equal share of every array, by one collective for each dtype."""
-    devices = lax.axis_size(axes)
-    return _packed(tree, devices, lambda x: lax.all_to_all(x, axes, 0, 0))
+    """Sends each device its equal share of every array."""
+    return _packed(tree, lax.axis_size(axes), lambda x: lax.all_to_all(x, axes, 0, 0))
+
+
+def trade(tree: PyTree, axes: MeshAxes) -> PyTree:
+    """The other device's arrays, of a pair. Unlike a ring, this copies nothing that stays here."""
+    return _packed(tree, 1, lambda x: lax.ppermute(x, axes, [(0, 1), (1, 0)]))
 
 
 def gather_from_all(tree: PyTree, axes: MeshAxes) -> PyTree:
@@ -50,7 +54,9 @@ def gather_from_all(tree: PyTree, axes: MeshAxes) -> PyTree:
 
 
 def add_across(tree: PyTree, axes: MeshAxes) -> PyTree:
-    return _packed(tree, 1, lambda x: lax.psum(x, axes))
+    if lax.axis_size(axes) == 2:
+        return jax.tree.map(jnp.add, tree, trade(tree, axes))
+    return _packed(tree, 1, lambda x: lax.psum(x, axes), adds=True)
 
 
 def run_at_homes(calls: Sequence[RemoteCall], axes: MeshAxes) -> list[tuple[Arrays, Arrays]]:
@@ -101,9 +107,8 @@ def group_at_homes(ids: Arrays, heights: Sequence[int], axes: MeshAxes) -> list[
         requests.append(picked(distinct, queues[-1].slots, height))
         waiting = [_left(homes, queues[-1], devices), jnp.where(homes == here, devices, homes)]
         flags.append(_any_left(waiting, devices))
-    flags, requests = _swap_with_flags(jnp.stack(flags, 1), requests, axes)
     # Ids that are all at home already, as after an earlier merge, overflow but need no election.
-    overflows, have_strays = flags
+    (overflows, have_strays), requests = _swap_with_flags(jnp.stack(flags, 1), requests, axes)
     at_home = list(map(group_ids, requests, heights))
     replies = swap([_among_all(x.owners, here, devices) for x in at_home], axes)
 
@@ -195,8 +200,12 @@ def _swap_with_flags(flags: jax.Array, tree: PyTree, axes: MeshAxes) -> tuple[ja
     return copies.any(0), tree
 
 
-def _packed(tree: PyTree, shares: int, collective: Callable[[jax.Array], jax.Array]) -> PyTree:
-    leaves, structure = jax.tree.flatten(tree)
+def _packed(
+    tree: PyTree, shares: int, collective: Callable[..., Any], adds: bool = False
+) -> PyTree:
+    """One message for each dtype. Unless they are to be added, floats travel with ids, as bits."""
+    given, structure = jax.tree.flatten(tree)
+    leaves = [x.view(jnp.int32) if x.dtype == jnp.float32 and not adds else x for x in given]
     by_dtype = defaultdict(list)
     for i, x in enumerate(leaves):
         by_dtype[x.dtype].append(i)
@@ -205,4 +214,6 @@ def _packed(tree: PyTree, shares: int, collective: Callable[[jax.Array], jax.Arr
         moved = lax.split(collective(lax.concatenate(parts, 1)), [x.shape[1] for x in parts], 1)
         for i, x in zip(indices, moved, strict=True):
             leaves[i] = x.reshape(len(x) * len(leaves[i]) // shares, *leaves[i].shape[1:])
-    return jax.tree.unflatten(structure, leaves)
+    return jax.tree.unflatten(
+        structure, (x.view(y.dtype) for x, y in zip(leaves, given, strict=True))
+    )

@@ -15,8 +15,6 @@ from jax.sharding import AbstractMesh
 
 from ..primitives._sharding import MeshAxes, axes_of, row_axes
 
-_Split = tuple[MeshAxes, ...]  # the mesh axes of each dimension
-
 
 class Layouts:
     def __init__(self, module: ir.Module) -> None:
@@ -32,21 +30,14 @@ class Layouts:
         """The axes that split its rows. None if that is not known, or if its columns are split."""
         if mesh.are_all_axes_explicit:
             return row_axes(table) or (None if axes_of(table) else ())
-        return self.homes_by_shape(table.shape, mesh)
-
-    def homes_by_shape(self, table: tuple[int, ...], mesh: AbstractMesh) -> MeshAxes | None:
-        splits = {
-            tuple(tuple(x for x in names if mesh.shape.get(x) != 1) for names in split)
-            for shape, split in self._arguments
-            if shape == table
-        }
+        splits = {split for shape, split in self._arguments if shape == table.shape}
         if len(splits) != 1:
             return None
-        rows, *columns = splits.pop()
+        rows, *columns = (tuple(x for x in own if mesh.shape.get(x) != 1) for own in splits.pop())
         return None if any(columns) or not {*rows} <= {*mesh.axis_names} else rows
 
     @cached_property
-    def _arguments(self) -> set[tuple[tuple[int, ...], _Split]]:
+    def _arguments(self) -> set[tuple[tuple[int, ...], tuple[MeshAxes, ...]]]:
         main: Any = ir.SymbolTable(self._module.operation)["main"]
         pairs = zip(main.type.inputs, main.attributes.get("arg_attrs", ()), strict=False)
         return {
@@ -56,7 +47,7 @@ class Layouts:
         }
 
 
-def _split_in(sharding: ir.Attribute) -> _Split:
+def _split_in(sharding: ir.Attribute) -> tuple[MeshAxes, ...]:
     dimensions = sdy.TensorShardingAttr(sharding).dimension_shardings
     axes = (map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(x).axes) for x in dimensions)
     return tuple(tuple(axis.name for axis in own) for own in axes)

@@ -14,6 +14,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from ..._arrays import Arrays
 from ..primitives._kernel import Kernel
 from ..primitives._merge import Groups, Term, TermLayout, group_ids, layout_of, sum_rows, terms_of
 from ..primitives._rows import picked
@@ -60,6 +61,14 @@ def gather_spread(
     wanted = group_ids(spread.in_order(spread.merged_from), height).ids
     owners = group_ids(jnp.concatenate([unsplit(ids), wanted]), height).owners
     return wanted, picked(unsplit(rows), owners[len(ids) :], 0)
+
+
+def shown_slots(ids: jax.Array, rows: jax.Array, height: int, spread: Spread) -> Arrays:
+    """The same slots. Those of a split table are split too, so they can leave a `scan` as such."""
+    stay = spread.has_homes and spread.slots % spread.devices == 0
+    if stay and spread.merged_from is None and spread.is_even:
+        return [spread.split_in_order(ids), spread.split_in_order(rows)]
+    return [spread.placed(x) if stay else x for x in gather_spread(ids, rows, height, spread)]
 
 
 def _group(ids: jax.Array, height: int, place: Spread) -> list[jax.Array]:

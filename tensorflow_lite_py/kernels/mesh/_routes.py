@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -29,9 +28,8 @@ from ..primitives._merge import terms_of
 from ..primitives._sharding import MeshAxes, axes_of, device_count, row_axes
 from . import _rows as rows
 from ._layouts import Layouts
-from ._merge import group_spread_p
+from ._merge import group_spread_p, sum_spread_p
 from ._programs import run_locally, run_programs, separable
-from ._segments import read_segments_p, sum_segments_p
 from ._spread import Spread
 
 # Inside `shard_map`, `runner(jobs, operands of each, axes)` gives the results of each job.
@@ -46,8 +44,6 @@ class Route(NamedTuple):
     axes: MeshAxes
     inputs: Sequence[P]
     outputs: Sequence[P]
-    # For a lookup: the type of its ids, and how they are split once they are flattened.
-    ids: tuple[ShapedArray, Spread] | None = None
 
 
 def _route(job: ClosedJaxpr, layouts: Layouts) -> Route | None:
@@ -57,12 +53,10 @@ def _route(job: ClosedJaxpr, layouts: Layouts) -> Route | None:
     mesh = next((x for x in meshes if not x.empty), None)
     if not (mesh and layouts.can_route(mesh) and has_elements(*job.in_avals, *job.out_avals)):
         return None
-    if eqn.primitive is read_segments_p and place:
+    if place and eqn.params.get("reads"):
         return Route(rows.read_from_homes, mesh, place.axes, [P(place.axes)] * 2, [P(place.axes)])
     if place:
-        homes = layouts.homes_by_shape(place.table, mesh) if place.table else place.has_homes
-        is_as_guessed = homes is not None and bool(homes) == place.has_homes
-        return _route_merge(job, place) if is_as_guessed else None
+        return _route_merge(job, place, layouts)
     if mesh.are_all_axes_explicit and not any(map(axes_of, job.in_avals)):
         specs = ([x.sharding.spec for x in avals] for avals in (job.in_avals, job.out_avals))
         return Route(_as_they_are, mesh, (), *specs)
@@ -71,22 +65,23 @@ def _route(job: ClosedJaxpr, layouts: Layouts) -> Route | None:
     return _route_program(job, mesh, layouts)
 
 
-def _route_merge(job: ClosedJaxpr, place: Spread) -> Route:
+def _route_merge(job: ClosedJaxpr, place: Spread, layouts: Layouts) -> Route | None:
     eqn, split, devices = job.eqns[-1], P(place.axes), place.devices
-    runner: Runner
+    homes = layouts.homes(place.table, place.mesh) if place.table else place.has_homes
+    # A dense sum has the same shape, whether each device makes all of it or only its own rows.
+    has_homes = place.has_homes or bool(homes and eqn.params.get("count", 1) % devices == 0)
+    if homes is None or bool(homes) != has_homes:
+        return None
+    runner: Runner = rows.sum_at_homes if has_homes else rows.sum_whole
     if eqn.primitive is group_spread_p:
-        runner = rows.group_split if place.has_homes else rows.group_whole
-    elif eqn.primitive is sum_segments_p:
-        runner = rows.sum_at_homes
-    elif not place.has_homes:
-        runner = rows.sum_whole
-    else:
+        runner = rows.group_split if has_homes else rows.group_whole
+    elif has_homes and eqn.primitive is sum_spread_p:
         owners, *rest = avals_of(eqn.invars)
         count = sum(term.rows.shape[0] for term in terms_of(rest, eqn.params["layout"]))
-        is_few = rows.suits_all(count // devices, owners.size // devices, devices)
-        runner = rows.sum_from_all if is_few else rows.sum_at_homes
+        if rows.suits_all(count // devices, owners.size // devices, devices):
+            runner = rows.sum_from_all
     # The merged slots and, of a grouping, their owners and `at_home`.
-    made = dict(zip(eqn.outvars, [split if place.has_homes else P(), split, P()], strict=False))
+    made = dict(zip(eqn.outvars, [split if has_homes else P(), split, P()], strict=False))
     outputs = [made[var] for var in job.jaxpr.outvars]
     return Route(runner, place.mesh, place.axes, [split] * len(job.in_avals), outputs)
 
@@ -100,16 +95,16 @@ def _route_lookup(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Rou
         axes = axes_of(ids) and (homes or axes_of(ids))
     else:
         axes = mesh.axis_names if homes else ()
-    if homes is None or not axes:
+    place = Spread(mesh, axes, bool(homes))
+    if homes is None or not axes or (axis := place.split_axis(ids)) is None:
         return None
-    place, inputs = (
-        Spread(mesh, axes, bool(homes)),
-        [P(homes or None), *[P(axes)] * (1 + len(weights))],
-    )
+    split = P(*[None] * axis, axes)
     bags, slots = (x.size // place.devices for x in (ids, job.in_avals[1]))
-    is_few = rows.suits_all(bags, slots, device_count(mesh, homes))
-    runner = (rows.read_from_all if is_few else rows.read_from_homes) if homes else rows.read_whole
-    return Route(runner, mesh, homes, inputs, [P(axes)], (ids, place))
+    devices = device_count(mesh, homes)
+    is_few = eqn.primitive is sum_bags_p and rows.suits_all(bags, slots, devices)
+    among_many = rows.read_from_all if is_few else rows.read_from_homes
+    runner = {1: rows.read_whole, 2: rows.read_from_pair}.get(devices, among_many)
+    return Route(runner, mesh, homes, [P(homes or None), *[split] * (1 + len(weights))], [split])
 
 
 def _route_program(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Route | None:
@@ -132,12 +127,9 @@ def _route_program(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Ro
 def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[str, Any]) -> Arrays:
     """The kernel's results, or none if all its jobs are left to XLA."""
     jobs = jobs_of(kernel, arrays, params)
-    operands = [own for _, own in with_operands(jobs, arrays)]
-    layouts = Layouts(context.module)
+    operands, layouts = [own for _, own in with_operands(jobs, arrays)], Layouts(context.module)
     routes = [
-        route
-        if (route := _route(job, layouts)) and context.can_read(job, own, if_unknown=True)
-        else None
+        x if (x := _route(job, layouts)) and context.can_read(job, own, if_unknown=True) else None
         for job, own in zip(jobs, operands, strict=True)
     ]
     if not any(routes):
@@ -156,21 +148,11 @@ def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[s
             in_specs=([list(x.inputs) for x in group.values()],),
             out_specs=[list(x.outputs) for x in group.values()],
             check_vma=False,
-        )([_placed(operands[i], own) for i, own in group.items()])
-        for (i, own), outputs in zip(group.items(), made, strict=True):
-            if own.ids:
-                ids, place = own.ids
-                outputs = [place.unsplit(x, ids) for x in outputs]
+        )([_resharded(operands[i], own.inputs, mesh) for i, own in group.items()])
+        for i, outputs in zip(group, made, strict=True):
             specs = [aval.sharding.spec for aval in jobs[i].out_avals]
             results[i] = _resharded(outputs, specs, mesh)
     return [x for i in range(len(jobs)) for x in results[i]]
-
-
-def _placed(arrays: Arrays, route: Route) -> Arrays:
-    if route.ids:
-        (table, *by_slot), (ids, place) = arrays, route.ids
-        arrays = [table, *(place.split(x, ids) for x in by_slot)]
-    return _resharded(arrays, route.inputs, route.mesh)
 
 
 def _resharded(arrays: Arrays, specs: Sequence[P], mesh: AbstractMesh) -> Arrays:

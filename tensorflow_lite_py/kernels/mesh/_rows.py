@@ -1,11 +1,12 @@
 """Lookups and sums on one device of a mesh. This runs inside `shard_map`.
 
-Each has two forms. As a rule, a distinct id goes to its home, in rounds. But a bag's ids share one
-row, so among few devices it takes fewer bytes, and no rounds, to show every bag to *all* of them.
+As a rule, a distinct id goes to its home, in rounds. But within a pair of devices, or among a few
+if a bag's ids share one row, it takes fewer bytes and no rounds to show each to *all* of them.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 from typing import NamedTuple
 
 import jax
@@ -15,14 +16,22 @@ from jax.extend.core import ClosedJaxpr
 
 from ..._arrays import Arrays
 from ..fusion._launch import Jobs
-from ..primitives._ids import in_range, in_shard
+from ..primitives._ids import in_range, in_shard, per_row
 from ..primitives._lookups import look_up, sum_bags, sum_bags_p
 from ..primitives._merge import Term, group_ids, sum_rows, terms_of
 from ..primitives._rows import take_rows, zero_padding
 from ..primitives._sharding import MeshAxes
-from ._exchange import RemoteCall, add_across, gather_from_all, group_at_homes, run_at_homes, swap
+from ._exchange import (
+    RemoteCall,
+    add_across,
+    gather_from_all,
+    group_at_homes,
+    run_at_homes,
+    swap,
+    trade,
+)
 from ._merge import capacity
-from ._segments import sum_segments_p
+from ._segments import segments_p
 
 Operands = Sequence[Arrays]
 
@@ -51,6 +60,11 @@ class _Lookup(NamedTuple):
         places = jnp.where(in_range(self.ids, self.height + 1), places, -1)
         return sum_bags(rows, places, self.weights) if self.is_bag else look_up(rows, places)
 
+    def share(self, axes: MeshAxes, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """What this device's rows give for those ids."""
+        mine = in_shard(ids, len(self.shard), axes)
+        return self._replace(ids=ids, weights=weights).read(self.shard, mine)
+
 
 def read_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     """The table is whole on every device."""
@@ -59,7 +73,7 @@ def read_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
 
 def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     def fetch(shard: jax.Array, ids: jax.Array, *_: Arrays) -> tuple[Arrays, Arrays]:
-        return [], [_rows_or_zeros(shard, ids)]
+        return [], [zero_padding(ids, take_rows(shard, ids), len(shard))]
 
     lookups, calls, places = list(map(_Lookup.of, jobs, operands)), [], []
     for x in lookups:
@@ -72,22 +86,23 @@ def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arra
 
 
 def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
-    def share(x: _Lookup, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        mine = in_shard(ids, len(x.shard), axes)
-        if not x.is_bag:
-            return _rows_or_zeros(x.shard, mine)
-        return x._replace(ids=ids, weights=weights).read(x.shard, mine)
-
-    def combine(x: _Lookup, shares: jax.Array) -> jax.Array:
-        if x.is_bag:
-            return sum(jnp.split(shares, lax.axis_size(axes))[1:], shares[: len(x.ids)])
-        places = x.ids // len(x.shard) * len(x.ids) + lax.iota(jnp.int32, len(x.ids))
-        return x.read(shares, jnp.minimum(places, len(shares)))
-
+    """For bags."""
     lookups = list(map(_Lookup.of, jobs, operands))
     everyones = gather_from_all([(x.ids, x.weights) for x in lookups], axes)
-    shares = swap([share(x, *own) for x, own in zip(lookups, everyones, strict=True)], axes)
-    return [[x] for x in map(combine, lookups, shares)]
+    shares = swap([x.share(axes, *own) for x, own in zip(lookups, everyones, strict=True)], axes)
+    return [[reduce(jnp.add, jnp.split(x, lax.axis_size(axes)))] for x in shares]
+
+
+def read_from_pair(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
+    def combine(x: _Lookup, theirs: jax.Array) -> Arrays:
+        own = x.share(axes, x.ids, x.weights)
+        is_here = x.ids // len(x.shard) == lax.axis_index(axes)
+        return [own + theirs if x.is_bag else jnp.where(per_row(is_here, own), own, theirs)]
+
+    lookups = list(map(_Lookup.of, jobs, operands))
+    requests = trade([(x.ids, x.weights) for x in lookups], axes)
+    replies = trade([x.share(axes, *own) for x, own in zip(lookups, requests, strict=True)], axes)
+    return list(map(combine, lookups, replies))
 
 
 def group_split(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
@@ -123,10 +138,10 @@ class Sum(NamedTuple):
     @classmethod
     def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Sum":
         given, eqn = dict(zip(job.jaxpr.invars, operands, strict=True)), job.eqns[-1]
-        owners, *rest = (given[var] for var in eqn.invars)
-        if eqn.primitive is sum_segments_p:
-            return cls(rest[0], [Term(owners)], eqn.params["count"])
-        return cls(owners, terms_of(rest, eqn.params["layout"]), eqn.params["count"])
+        arrays = [given[var] for var in eqn.invars]
+        if eqn.primitive is segments_p:
+            return cls(arrays[1], [Term(arrays[0])], eqn.params["count"])
+        return cls(arrays[0], terms_of(arrays[1:], eqn.params["layout"]), eqn.params["count"])
 
 
 def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
@@ -134,12 +149,13 @@ def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
         return [totals[0] + sum_rows(owners, [Term(rows[0])], len(totals[0]))], []
 
     calls, devices = [], lax.axis_size(axes)
-    for owners, terms, count in map(Sum.of, jobs, operands):
+    for job, (owners, terms, count) in zip(jobs, map(Sum.of, jobs, operands), strict=True):
         distinct, local_owners = group_ids(owners, count)
         sums = sum_rows(local_owners, terms, len(owners))
         nothing = jnp.zeros_like(sums, shape=(count // devices, *sums.shape[1:]))
-        share = -(-len(nothing) // devices)
-        calls.append(RemoteCall(add, distinct, count, share, [nothing], [sums]))
+        # As a rule, a segment's slots are on its home already.
+        sent = len(nothing) if job.eqns[-1].primitive is segments_p else len(owners)
+        calls.append(RemoteCall(add, distinct, count, capacity(sent, devices), [nothing], [sums]))
     return [totals for totals, _ in run_at_homes(calls, axes)]
 
 
@@ -150,7 +166,10 @@ def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
         (lax.split(x.owners, [len(term.rows) * term.repeats for term in x.terms]), x.terms)
         for x in sums
     ]
-    for x, (owners, terms) in zip(sums, gather_from_all(by_term, axes), strict=True):
+    is_pair = lax.axis_size(axes) == 2
+    parts = [by_term, trade(by_term, axes)] if is_pair else [gather_from_all(by_term, axes)]
+    for x, *own in zip(sums, *parts, strict=True):
+        owners, terms = (list(chain(*each)) for each in zip(*own, strict=True))
         count = x.sums // lax.axis_size(axes)
         results.append([sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
     return results
@@ -158,7 +177,3 @@ def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
 
 def sum_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     return add_across([[sum_rows(*x)] for x in map(Sum.of, jobs, operands)], axes)
-
-
-def _rows_or_zeros(shard: jax.Array, ids: jax.Array) -> jax.Array:
-    return zero_padding(ids, take_rows(shard, ids), len(shard))

@@ -45,8 +45,8 @@ class Spread:
     axes: MeshAxes = field(metadata={"static": True})
     # Whether each row is summed on one device, as for a table that is split, and not on all.
     has_homes: bool = field(metadata={"static": True})
-    # With automatic axes, the shape by which its layout is found.
-    table: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    # With automatic axes, the type by which its layout is found.
+    table: ShapedArray | None = field(default=None, metadata={"static": True})
     runs: tuple[Run, ...] = field(default=(), metadata={"static": True})
     merged_from: jax.Array | None = None  # once they are merged, the ids as they were before
     at_home: jax.Array | None = None  # and whether each is then on the device that holds its row
@@ -61,29 +61,38 @@ class Spread:
         return device_count(self.mesh, self.axes)
 
     @property
+    def is_even(self) -> bool:
+        """Whether each device has an equal share of each run for every other."""
+        n, runs = self.devices, self.runs
+        return not any(x.each_turn or x.own * n > x.slots or x.own % (x.outer * n) for x in runs)
+
+    @property
     def place(self) -> Spread:
         """Without what it knows of particular slots."""
         return Spread(self.mesh, self.axes, self.has_homes, self.table)
 
     @classmethod
-    def of(cls, table: ShapedArray, ids: ShapedArray, repeats: int = 1) -> Spread | None:
+    def of(
+        cls, table: ShapedArray, ids: ShapedArray, repeats: int = 1, homes: MeshAxes = ()
+    ) -> Spread | None:
         """For the gradient of a lookup, with `repeats` slots for each of `ids`.
 
         None if it is better whole on every device, as for a tall table that is itself whole there.
+        `homes` stands in for a table whose type is not at hand.
         """
         height, slots = table.shape[0], ids.size * repeats
         if not (isinstance(height + slots, int) and slots):
             return None
         if mesh := automatic_mesh(table, ids):
             is_tall = height * mesh.size > _ROWS_PER_SLOT * ids.size
-            place = cls(mesh, mesh.axis_names, is_tall, table.shape)
-        elif homes := row_axes(table):
-            place = cls(table.sharding.mesh, homes, True)
+            place = cls(mesh, mesh.axis_names, is_tall, ShapedArray(table.shape, jnp.bool_))
+        elif axes := homes or row_axes(table):
+            place = cls((ids if homes else table).sharding.mesh, axes, True)
         elif axes_of(ids) and not axes_of(table) and height <= _ROWS_PER_SLOT * slots:
             place = cls(ids.sharding.mesh, axes_of(ids), False)
         else:
             return None
-        outer = math.prod(ids.shape[: place._split_axis(ids) or 0])
+        outer = math.prod(ids.shape[: place.split_axis(ids) or 0])
         run = Run(slots, -(-ids.size // place.devices) * repeats, outer)
         return replace(place, runs=(run,)) if is_compiling() else None
 
@@ -101,22 +110,12 @@ class Spread:
 
     def split(self, x: jax.Array, ids: ShapedArray, fill: int = 0) -> jax.Array:
         """`[*ids.shape, ...]` as `[slots, ...]`. It stays where it is if its split allows."""
-        if (axis := self._split_axis(ids)) is not None:
+        if (axis := self.split_axis(ids)) is not None:
             return self._by_device(self.placed(x, axis), axis, ids.ndim)
         row = x.shape[ids.ndim :]
         spare = [(0, -ids.size % self.devices)] + [(0, 0)] * len(row)
         x = jnp.pad(unsplit(x).reshape(ids.size, *row), spare, constant_values=fill)
         return self.placed(x)
-
-    def unsplit(self, x: jax.Array, ids: ShapedArray) -> jax.Array:
-        """Undoes `split`, but for the sharding."""
-        row = x.shape[1:]
-        if (axis := self._split_axis(ids)) is None:
-            return unsplit(x)[: ids.size].reshape(*ids.shape, *row)
-        if (outer := math.prod(ids.shape[:axis])) > 1:
-            by_device = self.devices, outer, ids.size // outer // self.devices, *row
-            x = self.reshaped(x, by_device).swapaxes(0, 1)
-        return self.reshaped(x, (*ids.shape, *row), axis)
 
     def stacked(self, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array, Spread]:
         """The slots of all the turns of a loop, from `[turns, slots, ...]`."""
@@ -130,17 +129,30 @@ class Spread:
         by_device = replicated(x).reshape(self.devices, len(x) // self.devices, *x.shape[1:])
         return _restored(by_device, self.runs)
 
+    def split_in_order(self, x: jax.Array) -> jax.Array:
+        """The same, but still split, if `is_even`. Runs that are dealt out can join in place."""
+        devices, sizes = self.devices, [run.slots for run in self.runs]
+        if len(sizes) == self.runs[0].outer == 1:
+            return x
+        move = jax.sharding.reshard if self.mesh.explicit_axes else lax.with_sharding_constraint
+        dealt = []
+        for own, run in zip(part_slots(x, sizes, self), self.runs, strict=True):
+            shape = devices, run.outer, run.own // run.outer // devices, devices, *x.shape[1:]
+            own = move(self.reshaped(own, shape), self._sharding(3))
+            dealt.append(lax.collapse(own.swapaxes(0, 1), 0, 3))
+        return self.reshaped(move(jnp.concatenate(dealt), self._sharding(0)), x.shape)
+
     def placed(self, x: jax.Array, axis: int = 0) -> jax.Array:
-        return jax.sharding.reshard(x, split) if (split := self._sharding(axis)) else x
+        return jax.sharding.reshard(x, self._sharding(axis)) if self.mesh.explicit_axes else x
 
     def reshaped(self, x: jax.Array, shape: tuple[int, ...], axis: int = 0) -> jax.Array:
-        return lax.reshape(x, shape, out_sharding=self._sharding(axis))
+        split = self._sharding(axis) if self.mesh.explicit_axes else None
+        return lax.reshape(x, shape, out_sharding=split)
 
-    def _sharding(self, axis: int) -> NamedSharding | None:
-        is_typed = self.mesh.are_all_axes_explicit
-        return NamedSharding(self.mesh, P(*[None] * axis, self.axes)) if is_typed else None
+    def _sharding(self, axis: int) -> NamedSharding:
+        return NamedSharding(self.mesh, P(*[None] * axis, self.axes))
 
-    def _split_axis(self, ids: ShapedArray) -> int | None:
+    def split_axis(self, ids: ShapedArray) -> int | None:
         fitting = [i for i, size in enumerate(ids.shape) if size % self.devices == 0]
         axis = next((i for i, names in enumerate(ids.sharding.spec) if names), None)
         return next((i for i in fitting if axis in (i, None)), None)
@@ -163,8 +175,7 @@ def join_slots(vectors: Sequence[jax.Array], spread: Spread | None) -> jax.Array
     """End to end. If they are split, each device joins its own."""
     if len(vectors) == 1 or spread is None:
         return lax.concatenate(vectors, 0)
-    parts = [_in_shares(x, spread) for x in vectors]
-    return _flat(lax.concatenate(parts, 1), spread)
+    return _flat(lax.concatenate([_in_shares(x, spread) for x in vectors], 1), spread)
 
 
 def part_slots(vector: jax.Array, sizes: Sequence[int], spread: Spread | None) -> list[jax.Array]:

@@ -87,10 +87,3 @@ def gather_across(
         return lax.all_gather((ids, rows), axis_name, tiled=True)
     parts = tuple(vary_over(x, frozenset(names)) for x in (ids, rows))
     return lax.all_gather(parts, axis_name, tiled=True, to="invarying")
-
-
-def repeat_slots(rows: jax.Array, repeats: int) -> jax.Array:
-    if not row_axes(aval := jax.typeof(rows)):
-        return rows.repeat(repeats, 0)
-    copies, shape = [rows[:, None]] * repeats, (len(rows) * repeats, *rows.shape[1:])
-    return lax.reshape(lax.concatenate(copies, 1), shape, out_sharding=aval.sharding)
