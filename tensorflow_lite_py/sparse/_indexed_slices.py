@@ -81,13 +81,13 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
     def values(self) -> jax.Array:
         """The rows, `[n, ...]`."""
         self._check_whole()
-        return self._values
+        return kernels.unsplit(self._values)
 
     @property
     def indices(self) -> jax.Array:
         """The id of each row, int32 `[n]`."""
         self._check_whole()
-        return unseal(self._sealed, self._dense_shape[0])
+        return kernels.unsplit(unseal(self._sealed, self._dense_shape[0]))
 
     @property
     def dense_shape(self) -> tuple[int, ...]:
@@ -103,7 +103,8 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the values."""
-        return self.values.dtype
+        self._check_whole()
+        return self._values.dtype
 
     def to_dense(self) -> jax.Array:
         """The array that this stands for."""
@@ -134,14 +135,14 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
         >>> stack.sum(0).to_dense().tolist()
         [1.0, 0.0, 2.0]
         """
-        return showing_overflow(_into_slots(self, self._batch_axes(axis)))
+        return showing_overflow(_summed(self, self._batch_axes(axis)))
 
     def mean(self, axis: int | Sequence[int]) -> IndexedSlices:
         """`sum`, divided by the size of those axes."""
         axes = self._batch_axes(axis)
         if not (count := math.prod(self.shape[axis] for axis in axes)):
             raise ValueError(f"An IndexedSlices of shape {self.shape} has no mean over {axis}.")
-        total = _into_slots(self, axes)
+        total = _summed(self, axes)
         if not (is_inexact(self) and self.dtype.itemsize < 4):
             return total / count
         wide = merged_wide(total)  # in 16 bits, the sum could overflow and a share could vanish
@@ -264,8 +265,10 @@ def from_rows(ids: jax.Array, values: jax.Array, dense_shape: tuple[int, ...]) -
 
 
 def with_values(slices: IndexedSlices, values: jax.Array) -> IndexedSlices:
-    result = IndexedSlices.tree_unflatten(slices.dense_shape, (values, slices._sealed))
-    result._summands = slices._summands and slices._summands.gathered().with_values(values)
+    whole = kernels.unsplit(values)
+    leaves = kernels.split_like(values, slices._sealed), slices._sealed
+    result = IndexedSlices.tree_unflatten(slices.dense_shape, leaves)
+    result._summands = slices._summands and slices._summands.gathered().with_values(whole)
     return result
 
 
@@ -285,9 +288,10 @@ def from_summands(parts: Summands) -> IndexedSlices:
 
     Likewise, slots that are split over devices are gathered only then.
     """
-    whole = parts.gathered()
-    values = whole.values
-    slices = from_rows(whole.ids, values, parts.shape)
+    ids, values = parts.ids, parts.values
+    if parts.spread:
+        ids, values = kernels.shown_slots(ids, values, parts.shape[0], parts.spread)
+    slices = from_rows(ids, values, parts.shape)
     slices = slices if parts.merged else showing_overflow(slices)
     if parts.merged or isinstance(values, jax.core.Tracer):
         slices._summands = parts
@@ -297,9 +301,25 @@ def from_summands(parts: Summands) -> IndexedSlices:
 def summands(slices: IndexedSlices) -> Summands:
     """Any indices that are out of range have become padding."""
     shape = slices.dense_shape
-    return slices._summands or Summands(
+    known = slices._summands or (None if is_batched(slices) else _still_split(slices))
+    return known or Summands(
         kernels.usable(slices.indices, shape[0]), (kernels.Term(slices.values),), shape
     )
+
+
+def _still_split(slices: IndexedSlices) -> Summands | None:
+    """The slots of all its batch axes, if they may have left a `jit` or a `scan` split."""
+    aval, shape = jax.typeof(slices._sealed), slices.dense_shape
+    table = jax.core.ShapedArray(shape, slices.dtype)
+    if not (spread := kernels.Spread.of(table, aval, homes=kernels.axes_of(aval))):
+        return None
+    ids = spread.split(kernels.usable(unseal(slices._sealed, shape[0]), shape[0]), aval, shape[0])
+    return Summands(ids, (kernels.Term(spread.split(slices._values, aval)),), shape, False, spread)
+
+
+def _summed(slices: IndexedSlices, axes: tuple[int, ...]) -> IndexedSlices:
+    split = axes == tuple(range(slices._sealed.ndim - 1)) and _still_split(slices)
+    return from_summands(split) if split else _into_slots(slices, axes)
 
 
 def after_reads(slices: IndexedSlices, reads: Sequence[jax.Array]) -> IndexedSlices:
@@ -314,7 +334,7 @@ def merged_wide(slices: IndexedSlices) -> IndexedSlices:
     """`coalesce()`, with the sums left in at least float32."""
     if _is_merged(slices):
         return with_values(slices, summands(slices).gathered().merge().values)
-    return from_summands(_merge(summands(slices).gathered()))
+    return from_summands(merged_summands(slices))
 
 
 def merged_summands(slices: IndexedSlices) -> Summands:
@@ -342,7 +362,8 @@ def _is_merged(slices: IndexedSlices) -> bool:
 
 
 def _scaled(slices: IndexedSlices, scale: Callable[[jax.Array], jax.Array]) -> IndexedSlices:
-    result = showing_overflow(with_values(slices, scale(slices.values)))
+    slices._check_whole()
+    result = showing_overflow(with_values(slices, scale(slices._values)))
     parts = slices._summands
     if parts and (parts.spread or not parts.merged) and result.dtype == slices.dtype:
         terms = tuple(dataclasses.replace(term, rows=scale(term.rows)) for term in parts.terms)

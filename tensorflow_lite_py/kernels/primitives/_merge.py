@@ -18,7 +18,7 @@ from ..._arrays import summing_dtype, widen
 from ._ids import in_range, pad_out_of_range, per_row
 from ._kernel import Kernel
 from ._rows import IN_BOUNDS, gather, masked, take_rows, zero_padding
-from ._sharding import repeat_slots, replicated
+from ._sharding import replicated, sharding_of
 
 _PAIRWISE_SLOTS = 64
 _BUCKETS_PER_SLOT = 8
@@ -48,7 +48,8 @@ class Term:
 
     def values(self) -> jax.Array:
         """One row for each slot."""
-        rows = self.rows if self.repeats == 1 else repeat_slots(self.rows, self.repeats)
+        rows, repeats = self.rows, self.repeats
+        rows = rows if repeats == 1 else rows.repeat(repeats, 0, out_sharding=sharding_of(rows))
         return rows if self.weights is None else rows * per_row(self.weights, rows)
 
 
