@@ -26,7 +26,9 @@ from tensorflow_lite_py.kernels.mesh import _exchange
 Program = tuple[Callable[..., Any], Any]  # a step, and its optimizer
 
 # These change the machine code of each kernel, and no collective.
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 _COLLECTIVE = (
     r"= (\(.*?\)|\S+) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
 )

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import cache, partial
+from operator import neg
 from pathlib import Path
 
 import flax.linen as nn
@@ -133,6 +134,42 @@ def test_the_gradient_of_a_scan_keeps_the_order_of_one_device(kind):
     assert_close((split.indices, split.values), (whole.indices, whole.values))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gradient_that_left_a_jit_split_serves_in_a_cond(kind):
+    def loss(table, ids):
+        return jnp.sin(
+            tfl.embedding_lookup(table, ids[:, 0]) * tfl.embedding_lookup(table, ids.T)
+        ).sum()
+
+    def update(table, gradient):
+        for change in partial(tfl.clip_by_norm, clip_norm=1.0), tfl.IndexedSlices.coalesce, neg:
+            gradient = jax.lax.cond(table.sum() < np.inf, change, lambda x: x, gradient)
+        return optax.apply_updates(table, tx.update(gradient, tx.init(table))[0])
+
+    def results(table, ids):
+        gradient = jit(tfl.grad(loss))(table, ids)
+        return gradient.indices, gradient.values, jit(update)(table, gradient)
+
+    tx = optax.apply_if_finite(tfl.optimizers.sparse_adagrad(0.1), 1)
+    given = normal(0, ROWS, 2), BATCHES["Zipf"][:16]
+    assert_close(results(*map(putting(mesh_of(2, kind), P("i")), given)), results(*given))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loss_may_keep_a_key_that_it_split(kind):
+    def step(grad, table, ids, key):
+        def loss(table):
+            nonlocal key
+            key, own = jax.random.split(key)
+            return tfl.embedding_lookup(table, ids).sum() * jax.random.normal(own)
+
+        return table + grad(loss)(table), jax.random.key_data(key)
+
+    given, key = (normal(0, 64, 2), np.array([63, 1])), jax.random.key(0)
+    split = map(putting(mesh_of(2, kind), P("i")), given)
+    assert_close(jit(partial(step, tfl.grad))(*split, key), step(jax.grad, *given, key))
+
+
 def assert_exchanges_rows(compiled):
     assert "all-to-all" in compiled.as_text()
     assert max(collectives(compiled)) < ROWS * WIDTH  # the bytes of a quarter of the table
@@ -178,9 +215,10 @@ def test_keras_model_parallel():
     expected = fitted(lambda step: step).get_weights()
     mesh = keras.distribution.DeviceMesh((2, 2), ("batch", "model"), jax.devices("cpu")[:4])
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["items/embeddings"] = "model", None
+    layouts[".*items/embeddings"] = "model", None
     with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
         model = fitted(partial(tfl.row_sparse, strict=True))
+        assert model.weights[0].value.sharding.spec[0] == "model"
         lists = model.trainable_variables, model.non_trainable_variables
         lists += model.optimizer.variables, model.metrics_variables
         state = tuple([x.value for x in own] for own in lists)
