@@ -75,6 +75,8 @@ def one_by_one(*arrays: jax.Array, jobs: Jobs, run: Callable[..., Arrays] = bind
             inputs[1] = ordered_after(inputs[1], reads.pop(id(eqn.invars[0]), ()))
         outputs = run(eqn, inputs)
         if eqn.primitive is take_rows_p:
+            if jax.sharding.get_abstract_mesh().manual_axes:  # or XLA reads again for each user
+                outputs = lax.optimization_barrier(outputs)
             reads[id(eqn.invars[0])] += outputs
         return outputs
 
