@@ -12,6 +12,7 @@ from .fusion._launch import launch_p, ordered_after, with_operands
 from .fusion._partition import fuse, run_fused
 from .mesh._merge import gather_spread, group_spread, shown_slots, sum_spread, sum_spread_p
 from .mesh._segments import sum_segments
+from .mesh._shards import Shards
 from .mesh._spread import Spread, automatic_mesh, join_slots, joined_values, part_slots
 from .primitives._ids import (
     MAX_HEIGHT,

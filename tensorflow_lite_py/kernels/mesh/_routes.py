@@ -25,6 +25,7 @@ from ..fusion._slotwise import has_elements
 from ..primitives._kernel import Kernel
 from ..primitives._lookups import bags_of, look_up_p, sum_bags_p
 from ..primitives._merge import terms_of
+from ..primitives._opaque import opaque_p
 from ..primitives._sharding import MeshAxes, axes_of, device_count, row_axes
 from . import _rows as rows
 from ._layouts import Layouts
@@ -128,6 +129,11 @@ def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[s
     """The kernel's results, or none if all its jobs are left to XLA."""
     jobs = jobs_of(kernel, arrays, params)
     operands, layouts = [own for _, own in with_operands(jobs, arrays)], Layouts(context.module)
+    if kernel is opaque_p and params["table"] is not None:
+        mesh = (table := jax.typeof(arrays[params["table"]])).sharding.mesh
+        can_route = layouts.can_route(mesh) and has_elements(*map(jax.typeof, arrays))
+        homes = can_route and layouts.homes(table, mesh)
+        return kernel.plain(*arrays, place=Spread(mesh, homes, True), **params) if homes else []
     routes = [
         x if (x := _route(job, layouts)) and context.can_read(job, own, if_unknown=True) else None
         for job, own in zip(jobs, operands, strict=True)

@@ -122,7 +122,10 @@ def settings_for(operands: Sequence[jax.Array | ShapedArray]) -> ExitStack:
     """A form is traced after its caller has returned, perhaps out of a block that set these."""
     stack = ExitStack()
     stack.enter_context(promoting())
-    if any(x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) for x in operands):
+    if any(
+        x.dtype != jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        for x in operands
+    ):
         stack.enter_context(jax.enable_x64())
     return stack
 
