@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import PyTree, as_size, as_values, batch_max, promoting
+from .._arrays import PyTree, as_size, as_values, promoting
 from . import _buckets
+from ._batches import Batch, by_rows, for_batch
 from ._buckets import Buckets
+from ._growing import grown, rehashed
 from ._keys import PADDING_WORD, as_keys, is_padding
-from ._rehashing import sources_in
-from ._reset import grown
 
 _MAX_ROWS = kernels.MAX_HEIGHT // 2  # a key has two words
 
@@ -69,8 +69,13 @@ class Vocabulary:
         if not 0 < operator.index(self.min_count) < 2**30:
             raise ValueError(f"min_count must be from 1 to 2**30 - 1, got {self.min_count}.")
 
-    def init(self) -> VocabularyState:
-        """The state in which no key has been seen."""
+    def init(self, mesh: Mesh | None = None) -> VocabularyState:
+        """The state in which no key has been seen. A `mesh` splits it, as `shard_table` does."""
+        if mesh is not None:
+            _check_divides(self.rows, mesh.size)
+            own = replace(self, rows=self.rows // mesh.size).init
+            specs = by_rows(jax.eval_shape(own), mesh.axis_names)
+            return jax.jit(jax.shard_map(own, mesh=mesh, in_specs=(), out_specs=specs))()
         candidates = None
         if self.min_count > 1:
             candidates = Candidates(_buckets.empty(self.rows), jnp.zeros(self.rows, jnp.int32))
@@ -102,7 +107,7 @@ class Vocabulary:
 
     def occupied(self, state: VocabularyState) -> jax.Array:
         """bool `[rows]`: whether each row has a key. Pass it to `top_k` as `allowed`."""
-        return _buckets.occupied(as_values(self._checked(state).table))
+        return ~is_padding(*as_values(self._checked(state).table.keys))
 
     def grow(
         self, state: VocabularyState, tree: PyTree, rows: int, init: Callable[[int], PyTree]
@@ -125,11 +130,13 @@ class Vocabulary:
             raise ValueError(f"rows must be more than this Vocabulary's {self.rows}, got {rows}.")
         if isinstance(state.table.keys, jax.core.Tracer):
             raise TypeError("grow changes shapes. Call it between steps, outside jit.")
-        table, sources = _rehashed(state.table, rows)
+        shard = jnp.asarray(state.table.last_seen).addressable_data(0)
+        _check_divides(rows, self.rows // len(shard))
+        table, sources = rehashed(state.table, state.table, empty := _buckets.empty(rows))
         tree = grown(tree, self.rows, sources, init)
         if candidates := state.candidates:
-            waiting, sources = _rehashed(candidates.table, rows)
-            candidates = Candidates(waiting, _moved(candidates.counts, sources, 0))
+            unseen = Candidates(empty, jnp.zeros(rows, jnp.int32))
+            candidates, _ = rehashed(candidates.table, candidates, unseen)
         return taller, VocabularyState(jnp.copy(state.step), table, candidates), tree
 
     def _checked(self, state: VocabularyState) -> VocabularyState:
@@ -143,66 +150,63 @@ class Vocabulary:
         return state
 
 
+def _check_divides(rows: int, devices: int) -> None:
+    if rows % devices:
+        raise ValueError(
+            f"A Vocabulary of {rows} rows does not divide over {devices} devices. Give it "
+            f"tfl.distribute.padded_rows({rows}, mesh), or keep it whole, by init() with no mesh."
+        )
+
+
 @jax.jit
 @promoting()
 def _lookup(table: Buckets, keys: jax.Array) -> jax.Array:
-    return _placed_like(keys, _buckets.find(table, _flat(keys)))
+    def find(table: Buckets, batch: Batch) -> Any:
+        return (rows := _buckets.find(table, batch.keys, batch.shards)), rows, table
+
+    return for_batch(find, table, table.last_seen, keys)[0]
 
 
 @partial(jax.jit, static_argnums=2)
 @promoting()
-def _update(
-    state: VocabularyState, keys: jax.Array, min_count: int
-) -> tuple[jax.Array, jax.Array, VocabularyState]:
-    # Rows of -1 are skipped as out of range, which `checkify` would report.
-    rows, fresh, state = kernels.call_opaque(partial(_admit, min_count), state, _flat(keys))
-    return _placed_like(keys, rows), fresh, state
+def _update(state: VocabularyState, keys: jax.Array, min_count: int) -> Any:
+    return for_batch(partial(_admit, min_count), state, state.table.last_seen, keys)
 
 
 @partial(jax.jit, static_argnums=0)
-def _admit(
-    min_count: int, state: VocabularyState, keys: jax.Array
-) -> tuple[jax.Array, jax.Array, VocabularyState]:
-    step, table, candidates = state.step + 1, state.table, state.candidates
-    rows = _buckets.find(table, keys)
-    result = rows, jnp.full_like(rows, -1), _buckets.seen(table, rows, step), candidates
+def _admit(min_count: int, state: VocabularyState, batch: Batch) -> Any:
+    step, keys, shards = state.step + 1, batch.keys, batch.shards
+    rows = _buckets.find(state.table, keys, shards)
+    table = _buckets.seen(state.table, rows, step, shards)
     is_new = (rows < 0) & ~is_padding(*keys.T)
 
     def admit(_: jax.Array, result: Any) -> Any:
         rows, _, table, candidates = result
         wanted = (rows < 0) & ~is_padding(*keys.T)  # anew, or XLA hoists work out of the loop
         if candidates:
-            waiting, entries, begun = _buckets.insert(candidates.table, keys, wanted, step)
-            counts = _buckets.write(candidates.counts.at[begun].set, 0)
-            counts = _buckets.write(counts.at[entries].add, 1)
-            wanted = kernels.picked(counts, entries, 0) >= min_count
-        table, added, fresh = _buckets.insert(table, keys, wanted, step)
+            (waiting, counts), entries, totals = _counted(candidates, batch, wanted, step)
+            wanted = totals >= min_count
+        table, added, fresh = _buckets.insert(table, batch, wanted, step)
         if candidates:
-            waiting = _buckets.remove(waiting, jnp.where(fresh < 0, -1, entries))
+            remove = partial(_buckets.with_keys, keys=PADDING_WORD, step=step)
+            waiting = shards.write(remove, waiting, jnp.where(fresh < 0, -1, entries))
             candidates = Candidates(waiting, counts)
         return jnp.maximum(rows, added), fresh, table, candidates
 
+    result = rows, jnp.full_like(rows, -1), table, state.candidates
     if len(keys):  # a loop of one turn or none, because XLA may copy what goes through a `cond`
-        result = jax.lax.fori_loop(0, batch_max(is_new.any().astype(jnp.int32)), admit, result)
+        result = jax.lax.fori_loop(0, _buckets.anywhere(is_new.any(), shards), admit, result)
     return *result[:2], VocabularyState(step, *result[2:])
 
 
-def _rehashed(table: Buckets, rows: int) -> tuple[Buckets, np.ndarray]:
-    sources = sources_in(table, rows)
-    keys = _moved(table.keys, sources, PADDING_WORD)
-    return Buckets(keys, _moved(table.last_seen, sources, 0)), sources
-
-
-def _moved(array: jax.Array, sources: np.ndarray, fill: Any) -> jax.Array:
-    at = jnp.asarray(array).at[..., sources]
-    return at.get(mode="fill", fill_value=int(fill), wrap_negative_indices=False)
-
-
-def _flat(keys: jax.Array) -> jax.Array:
-    """On a mesh, every device holds the state, and so has to see every key."""
-    return kernels.replicated(keys).reshape(-1, 2)
-
-
-def _placed_like(keys: jax.Array, rows: jax.Array) -> jax.Array:
-    rows, split = rows.reshape(keys.shape[:-1]), kernels.sharding_of(keys[..., 0])
-    return jax.sharding.reshard(rows, split) if split else rows
+def _counted(candidates: Candidates, batch: Batch, wanted: jax.Array, step: jax.Array) -> Any:
+    """The candidates with the wanted keys counted, and each key's entry there and its count."""
+    (table, counts), shards = candidates, batch.shards
+    known = _buckets.find(table, jnp.where(wanted[:, None], batch.keys, PADDING_WORD), shards)
+    table = _buckets.seen(table, known, step, shards)
+    table, entries, begun = _buckets.insert(table, batch, wanted & (known < 0), step)
+    entries = jnp.maximum(known, entries)
+    counts = shards.write(lambda x, i: x.at[i].set(0), counts, begun)
+    counts = shards.write(lambda x, i, times: x.at[i].add(times), counts, entries, batch.times)
+    (totals,) = shards.ask(lambda rows: [kernels.picked(counts, rows, 0)], entries)
+    return (table, counts), entries, totals

@@ -74,6 +74,14 @@ def test_a_row_gets_its_own_start(name):
     assert_resets((COMPUTED | KEPT)[name], ROWS)
 
 
+def test_a_traced_key_does_not_leak():
+    def reset(table, key):
+        return tfl.reset_rows(table, ROWS, lambda n: random.normal(key, (n, 4)))
+
+    with jax.checking_leaks():
+        assert_close(jax.jit(reset)(PRETRAINED, KEY)[900], drawn(HEIGHT)[900])
+
+
 def test_64_bit_draws():
     with jax.enable_x64():
         assert_resets(drawn, ROWS)

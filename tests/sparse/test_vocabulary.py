@@ -74,6 +74,22 @@ def test_it_keeps_its_promises_against_a_dict(rows, min_count, tmp_path):
     assert evictions > 100 and tree["other"].tolist() == [0, 1, 2, 3, 4]
 
 
+def test_a_batch_is_placed_as_if_one_key_at_a_time():
+    """So the rows do not depend on how many keys are tried at once."""
+    vocabulary, ids = (
+        tfl.Vocabulary(1000),
+        np.random.default_rng(0).integers(0, 2000, 1500).tolist(),
+    )
+    empty = [[*range(i, min(i + 32, 1000))] for i in range(0, 1000, 32)]
+    homes, rows = homes_of(ids, 1000), {}
+    for key in dict.fromkeys(ids):
+        first, second = (empty[bucket] for bucket in homes[key])
+        home = second if len(first) < min(8, len(second)) else first
+        rows[key] = home.pop() if home else -1
+    found = vocabulary.update(vocabulary.init(), tfl.id_keys(ids))[0]
+    assert found.tolist() == [rows[key] for key in ids] and -1 in found
+
+
 def test_a_key_is_admitted_at_exactly_its_count_and_the_step_may_wrap_round():
     vocabulary, rng = tfl.Vocabulary(100, min_count=3), np.random.default_rng(0)
     state, counts = vocabulary.init()._replace(step=jnp.uint32(2**32 - 3)), np.zeros(30)
