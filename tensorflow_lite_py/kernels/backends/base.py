@@ -97,6 +97,10 @@ class Backend:
         return 4
 
     @classmethod
+    def check_collectives(cls) -> None:
+        """Raises if JAX is set up so that they cannot be trusted."""
+
+    @classmethod
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
         """Whether writing a row costs a pass over a table of this dtype."""
         return False

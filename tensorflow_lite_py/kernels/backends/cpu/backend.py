@@ -42,6 +42,17 @@ class Cpu(Looping):
         return 1 if load_library().target and height >= 2**14 else super().price_of_a_row(height)
 
     @classmethod
+    def check_collectives(cls) -> None:
+        """A program from the cache may run them in another order than a newly compiled one does."""
+        settings: Any = jax.config
+        is_on = settings.jax_compilation_cache_dir and settings.jax_enable_compilation_cache
+        if is_on and jax.process_count() > 1:
+            raise RuntimeError(
+                "With JAX's persistent compilation cache, CPU processes can disagree on the order "
+                "of their collectives, and hang. Set JAX_ENABLE_COMPILATION_CACHE=false."
+            )
+
+    @classmethod
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
         return load_library().target is None and dtype == jnp.bfloat16 and _OLD_XLA
 
