@@ -14,12 +14,15 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from .._arrays import AxisNames, PyTree, vary_over, varying_axes
-from .._jaxprs import avals_of
+from .._jaxprs import avals_of, labelled
 from ..eager.variables._cell import Cell
 from ..eager.variables._frame import Frame
 from ..eager.variables._placement import Placement
-from ..sparse._indexed_slices import is_sparse
+from ..kernels import Spread, backend_for
+from ..sparse._indexed_slices import from_summands, is_sparse, summands
 from ._reduction import Reduction, all_reduce
+
+FOR_HOMES = "rows_for_homes"  # labels the gathering of a split table's gradient, which is never run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,9 +139,17 @@ class ReplicaFrame(Frame):
         """A leaf that does not vary has been summed already, by `jax.grad` or `all_reduce`."""
 
         def total(leaf: PyTree) -> PyTree:
-            varies = any(map(varying_axes, jax.tree.leaves(leaf)))
-            return self._reduced(leaf, Reduction.SUM) if varies else leaf
+            if not any(map(varying_axes, jax.tree.leaves(leaf))):
+                return leaf
+            if not (is_sparse(leaf) and leaf.shape in tables):
+                return self._reduced(leaf, Reduction.SUM)
+            with labelled(FOR_HOMES):
+                slots = summands(self._reduced(leaf, Reduction.SUM))
+            table, ids = ShapedArray(leaf.shape, leaf.dtype), jax.typeof(slots.ids)
+            spread = Spread.of(table, ids, homes=self._mesh.axis_names)
+            return from_summands(dataclasses.replace(slots, spread=spread))
 
+        tables = {cell.shape for cell in self.entries if is_split(cell)}
         return jax.tree.map(total, tree, is_leaf=is_sparse)
 
     def replica_index(self) -> jax.Array:
@@ -178,12 +189,8 @@ def is_split(cell: Cell) -> bool:
     return not (sharding is None or is_local(cell) or sharding.is_fully_replicated)
 
 
-def whole_type(cell: Cell) -> ShapedArray:
-    """What a replica's program takes a split Variable for."""
-    return _type_of(cell, frozenset())
-
-
 def as_mesh(mesh: object) -> Mesh:
+    backend_for().check_collectives()
     if mesh is None:
         return Mesh(np.array(jax.devices()), ("replicas",))
     if not isinstance(mesh, Mesh):

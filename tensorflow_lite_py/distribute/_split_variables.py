@@ -1,62 +1,151 @@
-"""Runs a replica's program on its own rows of the Variables that are split over the replicas.
+"""Runs a replica's program beside Variables that are split over the replicas.
 
-The program is traced as if each replica held those tables whole. Here each op on one is done on the
-shards instead, and an op that would need all of it in one place is refused.
+The program is traced as if each replica held those tables whole. The equations that use one, or
+its summed gradient, are run outside `shard_map`, on the arrays of all replicas. So rows travel as
+they do in any jitted step. An equation that would need a whole table on one replica is refused.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from .. import kernels
-from .._arrays import Arrays, vary_alike, vary_over
-from .._jaxprs import bind, in_aval, live_equations, out_aval, trace, walk
-from .._primitives import CALLS, CUSTOM_CALLS, RELABELS
-from ..autodiff.rules._backgrounds import ELEMENTWISE
+from .._arrays import Arrays, vary_over
+from .._jaxprs import avals_of, bind, has_label, live_equations, walk
+from .._primitives import CALLS, CUSTOM_CALLS, RELABELS, all_gather_invariant_p
 from ..eager.variables._staging import Staged
-from ._replicas import is_split, whole_type
+from ._replicas import FOR_HOMES, is_local, is_split
 
 
-@dataclass(frozen=True)
-class Shard:
-    """This replica's rows of a table. `label` names the Variable that it follows from."""
-
-    rows: jax.Array
-    label: str
-
-
-Value = Shard | jax.Array
+@dataclass(eq=False)
+class _Value:
+    array: Any = None  # None until the replicas have run its equation
+    differs: bool = False  # between replicas, so that the array has a leading axis over them
+    is_split: bool = False
+    table: str = ""  # the label of the Variable, if it has a row for each of that one's
 
 
 def run_with_split_variables(
-    program: Staged, stored: Arrays, shares: Arrays, axis: str
+    program: Staged, replica: ClosedJaxpr, stored: Arrays, shares: Arrays, mesh: Mesh
 ) -> tuple[Arrays, Arrays]:
-    """`program.run`, where a split Variable's array is this replica's rows of it."""
-    cells = list(zip(program.reads, stored, strict=True))
-    as_whole = [whole_type(cell) if is_split(cell) else x for cell, x in cells]
-    traced = trace(program.run, as_whole, program.captured, shares)
+    """The results and the writes of all replicas. `replica` is the trace of `program.run`."""
+    runner = _Runner(mesh.abstract_mesh.update(axis_types=(AxisType.Auto,)))
+    first_write = len(replica.out_avals) - len(program.writes)
+    stacked = [True] * first_write + list(map(is_local, program.writes))
+    split = [False] * first_write + list(map(is_split, program.writes))
+    places = [NamedSharding(mesh, runner.spec(a or b)) for a, b in zip(stacked, split, strict=True)]
 
     @kernels.fuse
-    def run() -> tuple[Arrays, Arrays]:
-        own = [Shard(x, cell.label) if is_split(cell) else x for cell, x in cells]
-        inputs = [*own, *traced.inputs[len(own) :]]
-        inlined: list[str] = []
-        outputs, new = traced.rebuild(_run_on_shards(traced.jaxpr, inputs, axis, inlined))
-        pairs = zip(program.writes, new, strict=True)
-        new = [_own_rows(x, axis) if is_split(cell) else x for cell, x in pairs]
-        for x in (x for x in (*outputs, *new) if isinstance(x, Shard)):
-            _refuse(x, "a result or another Variable")
-        return _without_derivative(
-            inlined[0], outputs, stored, shares, program.captured
-        ) if inlined else outputs, new
+    def run(stored: Arrays, captured: Arrays, shares: Arrays) -> Arrays:
+        pairs = zip(program.reads, stored, strict=True)
+        inputs = [
+            _Value(x, False, True, v.label) if is_split(v) else _Value(x, is_local(v))
+            for v, x in pairs
+        ]
+        inputs += map(_Value, captured)
+        for batch in shares:
+            shape = batch.shape and (mesh.size, len(batch) // mesh.size, *batch.shape[1:])
+            inputs.append(_Value(batch.reshape(shape), batch.ndim > 0))
+        values, results = runner.walk(replica, inputs), []
+        runner.flush()
+        for x, is_stacked, stays_split, place in zip(values, stacked, split, places, strict=True):
+            if x.table and not stays_split:
+                _refuse(x, "a result or another Variable")
+            array = jax.lax.broadcast(x.array, [mesh.size] * (is_stacked and not x.differs))
+            results.append(jax.lax.with_sharding_constraint(array, place.update(mesh=runner.mesh)))
+        if runner.inlined:
+            return _without_derivative(runner.inlined, results, stored, captured, shares)
+        return results
 
-    return run()
+    on_any_axes = jax.sharding.auto_axes(run, out_sharding=places) if mesh.explicit_axes else run
+    results = on_any_axes(stored, program.captured, shares)
+    return results[:first_write], results[first_write:]
+
+
+@dataclass
+class _Runner:
+    mesh: AbstractMesh
+    waiting: list[tuple[JaxprEqn, list[_Value], list[_Value]]] = field(default_factory=list)
+    inlined: str = ""  # a table for which a function has lost its own derivative
+
+    def spec(self, is_split: bool) -> jax.P:
+        return jax.P(*self.mesh.axis_names[:is_split])
+
+    def walk(self, jaxpr: ClosedJaxpr, inputs: Sequence[_Value]) -> list[_Value]:
+        live = live_equations(jaxpr, [True] * len(jaxpr.out_avals))
+        return walk(jaxpr, inputs, self._step, _constant, equations=live)
+
+    def flush(self) -> None:
+        """Runs the waiting equations on each replica."""
+        waiting, self.waiting = self.waiting, []
+        given = [*{x: 0 for _, xs, _ in waiting for x in xs if isinstance(x.array, jax.Array)}]
+        made = [x for _, _, results in waiting for x in results]
+
+        @kernels.fuse
+        def on_replica(arrays: Arrays) -> Arrays:
+            own = {x: a[0] if x.differs else a for x, a in zip(given, arrays, strict=True)}
+            for eqn, operands, results in waiting:
+                axes = (x.manual_axis_type.varying for x in avals_of(eqn.invars))
+                typed = map(vary_over, (own.get(x, x.array) for x in operands), axes)
+                own.update(zip(results, bind(eqn, list(typed)), strict=True))
+            return [own[x][None] if x.differs else own[x] for x in made]
+
+        inputs, outputs = ([self.spec(x.differs) for x in values] for values in (given, made))
+        mapped = jax.shard_map(on_replica, mesh=self.mesh, in_specs=(inputs,), out_specs=outputs)
+        for x, array in zip(made, mapped([x.array for x in given]) if made else (), strict=True):
+            x.array = array
+
+    def _step(self, eqn: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
+        op, params = eqn.primitive, eqn.params
+        table = next((x for x in operands if x.table), None)
+        if op is all_gather_invariant_p and has_label((eqn,), FOR_HOMES):
+            return [_Value(jax.lax.collapse(self._arrays(operands)[0], 0, 2), is_split=True)]
+        if any(x.is_split for x in operands):
+            if op is kernels.launch_p:
+                jobs = kernels.with_operands(params["jobs"], operands)
+                return [x for job, own in jobs for x in self.walk(job, own)]
+            if op in (primitives.jit_p, *CALLS, *CUSTOM_CALLS):
+                self.inlined = table.table if table and op in CUSTOM_CALLS else self.inlined
+                return self.walk(params.get("jaxpr") or params["call_jaxpr"], operands)
+            if table and op in RELABELS:
+                return operands
+            is_read = op in kernels.READS and table is operands[0]
+            is_own = any(x.differs for x in operands) or any(jaxprs_in_params(params))
+            if is_read or not (is_own or op in RELABELS or eqn.effects):
+                return self._for_all(eqn, operands, None if is_read else table)
+            if table:
+                _refuse(table, op.name)
+        made = [_Value(differs=bool(x.manual_axis_type.varying)) for x in avals_of(eqn.outvars)]
+        self.waiting.append((eqn, operands, made))
+        return made
+
+    def _for_all(self, eqn: JaxprEqn, operands: list[_Value], table: _Value | None) -> list[_Value]:
+        params = eqn.params | {key: None for key in eqn.params if key.endswith("sharding")}
+        if place := params.get("place"):
+            params["place"] = replace(place, mesh=self.mesh)
+        op, differs = eqn.primitive, any(x.differs for x in operands)
+        made = op.bind(*self._arrays(operands), **op.get_bind_params(params))
+        label, height = (table.table, len(table.array)) if table else ("", 0)
+        return [
+            _Value(x, differs, x.ndim > 0 and not differs, label if height in x.shape else "")
+            for x in (made if op.multiple_results else [made])
+        ]
+
+    def _arrays(self, values: Sequence[_Value]) -> Arrays:
+        if any(x.array is None for x in values):
+            self.flush()
+        return [x.array for x in values]
+
+
+def _constant(atom: Any, x: Any) -> _Value:
+    """NumPy's copy forgets the mesh that it was traced on."""
+    return _Value(x if isinstance(x, jax.Array) else np.array(x, atom.aval.dtype))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -72,87 +161,9 @@ def _refuse_derivative(label: str, *_: object) -> NoReturn:
     )
 
 
-def _run_on_shards(
-    jaxpr: ClosedJaxpr, inputs: Sequence[Value], axis: str, inlined: list[str]
-) -> list[Value]:
-    """A function that has to be inlined loses its own derivative. `inlined` gains its table."""
-
-    def step(eqn: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
-        op, params = eqn.primitive, eqn.params
-        if (table := next((x for x in operands if isinstance(x, Shard)), None)) is None:
-            return bind(eqn, operands)
-        if op is kernels.launch_p:
-            jobs = kernels.with_operands(params["jobs"], operands)
-            return [x for job, own in jobs for x in _run_on_shards(job, own, axis, inlined)]
-        if op in (primitives.jit_p, *CALLS, *CUSTOM_CALLS):
-            inlined.extend([table.label] if op in CUSTOM_CALLS else [])
-            body = params.get("jaxpr") or params["call_jaxpr"]
-            return _run_on_shards(body, operands, axis, inlined)
-        if op is lax.stop_gradient_p:
-            return [Shard(lax.stop_gradient(table.rows), table.label)]
-        if op in RELABELS and len(operands) == 1:
-            return [table]
-        if op in ELEMENTWISE:
-            height = out_aval(eqn).shape[0]
-            own = [x if _is_shared(x, height) else _own_rows(x, axis) for x in operands]
-            if any(
-                jax.typeof(x).manual_axis_type.varying for x in operands if not isinstance(x, Shard)
-            ):
-                _refuse(
-                    table, "a value that differs between replicas, such as a penalty's gradient"
-                )
-            return [Shard(bind(eqn, vary_alike(*own))[0], table.label)]
-        if op is lax.reduce_sum_p:
-            sums = lax.reduce_sum(table.rows, params["axes"])
-            if 0 not in params["axes"]:
-                return [Shard(sums, table.label)]
-            return [vary_over(lax.psum(sums, axis), out_aval(eqn).manual_axis_type.varying)]
-        only_first = not any(isinstance(x, Shard) for x in operands[1:])
-        if op in kernels.READS and only_first:
-            return [_read(eqn, table.rows, *operands[1:], axis=axis)]
-        if op in kernels.WRITES and only_first and not out_aval(eqn).manual_axis_type.varying:
-            ids = _in_shard(operands[1], len(table.rows), axis)
-            return [Shard(op(table.rows, ids, operands[2])[0], table.label)]
-        _refuse(table, op.name)
-
-    return walk(jaxpr, inputs, step, equations=live_equations(jaxpr, [True] * len(jaxpr.out_avals)))
-
-
-def _own_rows(table: Value, axis: str) -> jax.Array:
-    if isinstance(table, Shard):
-        return table.rows
-    height = len(table) // lax.axis_size(axis)
-    table = vary_over(jnp.asarray(table), frozenset([axis]))
-    return lax.dynamic_slice_in_dim(table, lax.axis_index(axis) * height, height)
-
-
-def _refuse(table: Shard, use: str) -> NoReturn:
+def _refuse(value: _Value, use: str) -> NoReturn:
     raise ValueError(
-        f"strategy.run would gather all of {table.label}, which is split over devices, on each "
+        f"strategy.run would gather all of {value.table}, which is split over devices, on each "
         f"replica, for {use}. Only look its rows up and update them, outside any loop or cond, or "
         "use it in a tfl.function, without run."
     )
-
-
-def _is_shared(x: Value, height: int) -> bool:
-    return not isinstance(x, Shard) and jnp.shape(x)[:1] != (height,)
-
-
-def _read(eqn: JaxprEqn, shard: jax.Array, *by_slot: jax.Array, axis: str) -> jax.Array:
-    """Each replica reads the rows that it holds for all of them, and zeros for the others."""
-    height, differs = in_aval(eqn).shape[0], bool(out_aval(eqn).manual_axis_type.varying)
-    ids, *weights = lax.all_gather(by_slot, axis) if differs else by_slot
-    if eqn.primitive is not kernels.sum_bags_p and eqn.params.get("mode") != "fill":
-        ids = jnp.clip(ids, 0, height - 1)
-    is_wrong = ((ids < 0) | (ids > height)) & (lax.axis_index(axis) == 0)
-    own = jnp.where(is_wrong, -1, _in_shard(ids, len(shard), axis))
-    if eqn.primitive is kernels.sum_bags_p:
-        shares = kernels.sum_bags(shard, own, next(iter(weights), None))
-    else:
-        shares = kernels.look_up(shard, own)
-    total = lax.psum_scatter(shares, axis) if differs else lax.psum(shares, axis)
-    return total.astype(shares.dtype)
-
-
-def _in_shard(ids: jax.Array, height: int, axis: str) -> jax.Array:
-    return kernels.in_shard(vary_over(ids, frozenset([axis])), height, (axis,))

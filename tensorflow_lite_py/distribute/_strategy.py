@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.lib.array_utils import normalize_axis_index
 
 from .._arrays import Arrays, PyTree, as_values, check_arguments_fit, is_array, is_inexact, widen
+from .._jaxprs import trace
 from .._splices import splice_tree
 from ..eager.variables import _tracing
 from ..eager.variables._access import peek_stored, writing
@@ -172,21 +173,31 @@ class MirroredStrategy:
         return programs[0]
 
     def _execute(self, program: Staged, arrays: Arrays, specs: list[P], frame: Frame) -> PyTree:
-        def on_replica(stored: Arrays, shares: Arrays) -> tuple[Arrays, Arrays]:
-            own = [x[0] if is_local(v) else x for v, x in zip(program.reads, stored, strict=True)]
-            if any(map(is_split, [*program.reads, *program.writes])):
-                outputs, new = run_with_split_variables(program, own, shares, *self.mesh.axis_names)
-            else:
-                outputs, new = program.run(own, program.captured, shares)
-            new = [x[None] if is_local(v) else x for v, x in zip(program.writes, new, strict=True)]
-            return new, [jnp.asarray(x)[None] for x in outputs]
+        stored, traces = list(map(peek_stored, program.reads)), []
 
-        new, outputs = jax.shard_map(
-            on_replica,
-            mesh=self.mesh,
-            in_specs=(self._specs(program.reads), specs),
-            out_specs=(self._specs(program.writes), self._spec(True)),
-        )(list(map(peek_stored, program.reads)), arrays)
+        def own(stored: Arrays) -> Arrays:
+            return [x[0] if is_local(v) else x for v, x in zip(program.reads, stored, strict=True)]
+
+        def on_replica(stored: Arrays, shares: Arrays) -> tuple[Arrays, Arrays]:
+            outputs, new = program.run(own(stored), program.captured, shares)
+            new = [x[None] if is_local(v) else x for v, x in zip(program.writes, new, strict=True)]
+            return [jnp.asarray(x)[None] for x in outputs], new
+
+        def as_if_whole(stored: Arrays, shares: Arrays) -> None:
+            traces.append(trace(program.run, own(stored), program.captured, shares).jaxpr)
+
+        in_specs = self._specs(program.reads), specs
+        mapped = partial(jax.shard_map, mesh=self.mesh, in_specs=in_specs)
+        if any(map(is_split, [*program.reads, *program.writes])):
+            whole = [
+                jax.ShapeDtypeStruct(x.shape, x.dtype) if is_split(v) else x
+                for v, x in zip(program.reads, stored, strict=True)
+            ]
+            jax.eval_shape(mapped(as_if_whole, out_specs=None), whole, arrays)
+            outputs, new = run_with_split_variables(program, traces[0], stored, arrays, self.mesh)
+        else:
+            out_specs = self._spec(True), self._specs(program.writes)
+            outputs, new = mapped(on_replica, out_specs=out_specs)(stored, arrays)
         with writing(program.writes, new):
             frame.written.update(zip(program.writes, new, strict=True))
         return program.rebuild(outputs)
@@ -195,7 +206,7 @@ class MirroredStrategy:
         return P(*self.mesh.axis_names) if by_replica else P()
 
     def _specs(self, cells: Sequence[Cell]) -> list[P]:
-        return [self._spec(is_local(cell) or is_split(cell)) for cell in cells]
+        return [self._spec(is_local(cell)) for cell in cells]
 
     def _check_divides(self, args: PyTree, kwargs: PyTree) -> None:
         whole = lambda x: is_variable(x) or is_sparse(x)  # noqa: E731

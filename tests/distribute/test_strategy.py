@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, Mesh
 
 import tensorflow_lite_py as tfl
+from benchmarks.traffic import exchanged_bytes
 from tensorflow_lite_py.distribute import MirroredStrategy, Reduction, all_reduce, shard_table
 from tests.support import assert_close
 
@@ -134,9 +135,10 @@ def test_a_tall_split_table_is_read_and_trained_as_a_mirrored_one_is(tx):
         def step(ids):
             with tfl.GradientTape() as tape:
                 bags = tfl.embedding_bag(table, ids, jnp.cos(ids), padding_id=7)
+                total = table.value.max()
                 loss = jnp.sin(bags * table[ids[:, 0]] + table[jnp.array([3, 49_999])].sum(0)).sum()
             optimizer.apply_gradients([(tape.gradient(loss, table), table)])
-            return loss, tfl.embedding_lookup(table, ids + 1)  # of which one is out of range
+            return loss * total, tfl.embedding_lookup(table, ids + 1)  # of which one is wrong
 
         run = tfl.function(lambda ids: strategy.run(step, ids))
         results = jax.device_get([run(ids), run(ids[::-1]), table.value])
@@ -147,6 +149,29 @@ def test_a_tall_split_table_is_read_and_trained_as_a_mirrored_one_is(tx):
     results, temporaries = trained(lambda x: shard_table(x, strategy.mesh))
     assert_close(results, trained(jnp.asarray)[0], 1e-5, 1e-5)
     assert temporaries < start.nbytes / 10 or tx is DENSE_ADAMW
+
+
+@pytest.mark.parametrize(
+    ("tx", "axis_type"),
+    [(TX, AxisType.Explicit), (tfl.optimizers.lazy(optax.adam(0.1)), AxisType.Auto)],
+)
+def test_a_replica_exchanges_only_its_share_of_a_split_tables_rows(tx, axis_type):
+    def exchanged(count):
+        strategy = strategy_of(count, axis_type)
+        with strategy.scope():
+            table = tfl.Variable(shard_table(np.zeros((400_000, 16), np.float32), strategy.mesh))
+            variables, optimizer = [table, tfl.Variable(jnp.ones((16, 5)))], tfl.Optimizer(tx)
+
+        def step(ids):
+            with tfl.GradientTape() as tape:
+                loss = scores_and_loss(*variables, ids)[1]
+            optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+
+        optimizer.build(variables)
+        run = tfl.function(lambda ids: strategy.run(step, ids))
+        return exchanged_bytes(run.lower(np.zeros(1024 * count, np.int32)).compile())
+
+    assert exchanged(8) < 1.3 * exchanged(4)  # gathering would take twice as much
 
 
 def test_a_gradient_through_run_never_loses_a_split_tables_own_rule():
