@@ -75,7 +75,7 @@ def quantize_table(table: ArrayLike, bits: int = 8) -> QuantizedTable:
     """Rounds each row to one of `2**bits` even steps, from its least number to its greatest.
 
     A row takes 8 more bytes for its own scale and offset, so one that does not change keeps its
-    bytes. A row that is not finite raises. If it is traced, as under `jit`, it reads as NaN.
+    bytes. A row that is not finite raises, under `jit` too. In an export, it reads as NaN.
 
     Args:
         table: `[rows, ...]` floats. It may be a Variable, or split over devices.
@@ -98,11 +98,10 @@ def quantize_table(table: ArrayLike, bits: int = 8) -> QuantizedTable:
         if table.ndim == 0 or 0 in table.shape:
             raise ValueError(f"table must be [rows, ...] and not empty, got shape {table.shape}.")
         packed, first_wrong = _encode(table, int(bits))
-    if not isinstance(first_wrong, jax.core.Tracer) and (row := int(first_wrong)) < len(packed):
-        raise ValueError(
-            f"Row {row} of table holds NaN, infinity or a number too large for float32. Reset the "
-            "row, or quantize a step from before training diverged."
-        )
+    if isinstance(first_wrong, jax.core.Tracer):
+        (packed,) = kernels.refuse_row_p(packed, first_wrong)
+    else:
+        kernels.refuse_row(first_wrong)
     return QuantizedTable(packed, int(bits), table.shape[1:])
 
 
@@ -110,17 +109,21 @@ def quantize_table(table: ArrayLike, bits: int = 8) -> QuantizedTable:
 @partial(jax.jit, static_argnums=1)
 @promoting()
 def _encode(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    """The bytes, and the first row that is not finite, or else the height."""
+    """The bytes, and the first row that is not finite, or else `MAX_HEIGHT`."""
     if split := kernels.sharding_of(table):  # a row's numbers have to be together
         table = jax.sharding.reshard(table, split.update(spec=jax.P(split.spec[0])))
     packed = kernels.encode_rows(table.reshape(len(table), -1).astype(jnp.float32), bits)
     is_wrong = jnp.isnan(packed[:, -4:].view(jnp.float32)[:, 0])
-    return packed, jnp.where(is_wrong, jnp.arange(len(table)), len(table)).min()
+    return packed, jnp.where(is_wrong, jnp.arange(len(table)), kernels.MAX_HEIGHT).min()
+
+
+class QuantizedGradientError(TypeError):
+    """A tape raises this at once, because it could not follow the bytes to their readers."""
 
 
 @_encode.defjvp
 def _refuse_gradient(*_: object) -> NoReturn:
-    raise TypeError(
+    raise QuantizedGradientError(
         "quantize_table has no gradient. Train the float table, and quantize it to serve; to "
         "freeze it, pass jax.lax.stop_gradient(table)."
     )

@@ -76,13 +76,41 @@ def test_a_row_keeps_its_bytes_wherever_it_is(bits):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e39])
-def test_a_row_that_is_not_finite_raises_or_under_jit_reads_as_nan(value, x64):
-    table = np.ones((4, 3))
+def test_a_row_that_is_not_finite_raises_or_in_an_export_reads_as_nan(value, x64):
+    table, jitted = np.ones((4, 3)), jax.jit(tfl.quantize_table)
+    jitted(table)
     table[2, 1] = value
     with pytest.raises(ValueError, match="Row 2 of table holds NaN"):
         tfl.quantize_table(table)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="Row 2 of table holds NaN"):
+        jax.block_until_ready(jitted(table))
+    exported = jax.export.deserialize(jax.export.export(jitted)(table).serialize())
     expected = np.where(np.arange(4)[:, None] == 2, np.nan, table)
-    assert_close(tfl.embedding_lookup(jax.jit(tfl.quantize_table)(table), np.arange(4)), expected)
+    assert_close(tfl.embedding_lookup(exported.call(table), np.arange(4)), expected)
+
+
+def on_a_mesh(function, kind=AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("a",), (kind,))
+    return lambda table: jax.jit(function)(tfl.distribute.shard_table(table, mesh))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        tfl.function,
+        lambda f: jax.jit(tfl.row_sparse(f)),
+        lambda f: lambda x: jax.vmap(f)(np.stack([np.ones_like(x), x])),
+        lambda f: lambda x: jax.lax.map(f, x[None]),
+        on_a_mesh,
+        partial(on_a_mesh, kind=AxisType.Auto),
+    ],
+)
+def test_a_row_that_is_not_finite_raises_however_it_is_traced(wrap):
+    table, quantize = np.ones((4, 3), "f4"), wrap(tfl.quantize_table)
+    assert (read_as_documented(bytes_of(quantize(table)).reshape(-1, 11), 8, 3) == 1).all()
+    table[2, 1] = np.inf
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="Row 2 of table holds NaN"):
+        jax.block_until_ready(quantize(table))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +153,7 @@ def test_lookups_and_bags_read_the_dequantized_table(bits, row):
 
     @jax.jit
     def with_others(table, ids):
-        mapped = jax.vmap(partial(tfl.embedding_bag, table))(ids, weights)
+        mapped = [jax.vmap(partial(tfl.embedding_bag, table))(ids, x) for x in (weights, None)]
         empty = tfl.embedding_bag(table, ids[:, :0]), tfl.embedding_lookup(table, ids[:0])
         return reads(table, ids, weights), mapped, empty
 
@@ -157,6 +185,9 @@ def test_the_table_has_no_gradient_but_weights_do(grad):
     for wrap in partial, jax.jit:
         with pytest.raises((TypeError, ValueError), match="quantize_table has no gradient"):
             grad(wrap(lambda x: loss(tfl.quantize_table(x)) + x.sum()))(table)
+    for wrap in jax.jit, tfl.function:  # whose only results are bytes
+        with pytest.raises(TypeError, match="quantize_table has no gradient"):
+            grad(partial(lambda f, x: loss(f(x)) + x.sum(), wrap(tfl.quantize_table)))(table)
     frozen = grad(lambda x: loss(tfl.quantize_table(jax.lax.stop_gradient(x))) + x.sum())
     assert_close(frozen(table), np.ones((9, 4)))
     assert_close(grad(partial(loss, quantized))(weights), quantized.dequantize()[ids].sum(2))

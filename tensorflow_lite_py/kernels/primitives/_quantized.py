@@ -1,6 +1,6 @@
 """Quantized rows, and bags of them. Their bytes are a stored format: see docs/quantized.md."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.interpreters import batching
 
-from ..._arrays import Arrays, PyTree
+from ._ids import MAX_HEIGHT, per_row
 from ._kernel import Kernel
-from ._lookups import look_up
+from ._lookups import batch_ids, look_up
 
 # Leaves room to round a scale up, so that no code reads as infinite.
 _LARGEST = np.float32(np.finfo(np.float32).max * (1 - 2**-14))
@@ -55,18 +55,22 @@ def _float_at(packed: jax.Array, start: int) -> jax.Array:
 def _sum_bags(
     packed: jax.Array, ids: jax.Array, weights: jax.Array, bits: int, width: int
 ) -> list[jax.Array]:
-    """`sum_bags` of the decoded table. One weight may serve all. On a mesh, bytes travel."""
-    weights = jnp.where(ids == len(packed), 0, weights)
+    """`sum_bags` of the decoded table, whose bytes travel. Weights of fewer axes are all alike."""
+    weights = jnp.where(ids == len(packed), 0, per_row(weights, ids))
     return [(decode_rows(look_up(packed, ids), bits, width) * weights[..., None]).sum(-2)]
 
 
-def _batch(axis: object, arrays: Arrays, dims: Sequence[int | None], **params: int) -> PyTree:
-    """A batch of ids is only more ids."""
-    if dims[0] is not None or dims[1] is None:
-        return sum_quantized_bags_p.batch_plain(axis, arrays, dims, **params)
-    in_front = jax.vmap(lambda ids, x: (ids, jnp.zeros_like(ids, x.dtype) + x), tuple(dims[1:]))
-    return sum_quantized_bags_p(arrays[0], *in_front(*arrays[1:]), **params), [0]
+def refuse_row(row: jax.Array) -> None:
+    """`MAX_HEIGHT` stands for no row."""
+    if int(row) < MAX_HEIGHT:
+        raise ValueError(
+            f"Row {row} of table holds NaN, infinity or a number too large for float32. Reset the "
+            "row, or quantize a step from before training diverged."
+        )
 
 
 sum_quantized_bags_p = Kernel("sum_quantized_bags", _sum_bags, is_job=True)
-batching.fancy_primitive_batchers[sum_quantized_bags_p] = _batch
+batching.fancy_primitive_batchers[sum_quantized_bags_p] = partial(batch_ids, sum_quantized_bags_p)
+# Gives back the bytes. Its back end calls `refuse_row`, which an export could not hold.
+refuse_row_p = Kernel("refuse_row", lambda packed, row: [packed])
+batching.fancy_primitive_batchers[refuse_row_p] = lambda _, x, dims: (refuse_row_p(*x), dims[:1])

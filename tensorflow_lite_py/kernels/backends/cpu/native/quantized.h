@@ -5,24 +5,26 @@
 
 namespace tfl {
 
-// Calls `visit(lanes, at, floats)` along a row. An odd row of 4 bits gives one float too many.
-template <class Visit>
-void Decode(const char* row, int bits, int64_t width, float weight, Visit visit) {
-  const int64_t bytes = (width * bits + 7) >> 3;
-  const auto line = weight * Lanes<Type::kFloat32, 2>::Load(row + bytes, 0);
-  const float scale = line[0], offset = line[1];
-  AlongRow<Type::kFloat32>(bytes, [&](auto lanes, int64_t at) {
-    typename decltype(lanes)::Ints codes;
-    for (size_t i = 0; i < sizeof codes / 4; ++i) codes[i] = uint8_t(row[at + i]);
+inline auto Tail(const char* end) { return Lanes<Type::kFloat32, 2>::Load(end, -2); }
+
+// Sums rows, each with its weighted scale and offset. A vector of sums stays in a register.
+template <int kBits = 8, class Terms>
+void Decode(const Terms& terms, int bits, int64_t width, float* out) {
+  if (kBits == 8 && bits == 4) return Decode<4>(terms, bits, width, out);
+  for (int shift = 0, bytes = (width * kBits + 7) / 8; shift < 8; shift += kBits, out += bytes)
+    AlongRow<Type::kFloat32>(shift ? width - bytes : bytes, [&](auto lanes, int64_t at) {
+      auto sum = -typename decltype(lanes)::Floats{};  // adding to -0 takes no instruction
+      for (const auto& [row, tail] : terms) {
+        typename decltype(lanes)::Ints codes;
+        for (size_t i = 0; i < sizeof codes / 4; ++i) codes[i] = uint8_t(row[at + i]);
 #if defined(__AVX2__)  // GCC takes a dozen instructions for that
-    if constexpr (sizeof codes == 4 * kLanes)
-      asm("vpmovzxbd %1, %0" : "=v"(codes) : "m"(*(const char (*)[kLanes])(row + at)));
+        if constexpr (sizeof codes >= 16) asm("vpmovzxbd %1, %0" : "=v"(codes) : "m"(row[at]));
 #endif
-    auto real = [](auto x) { return __builtin_convertvector(x, typename decltype(lanes)::Floats); };
-    if (bits == 8) return visit(lanes, at, offset + scale * (real(codes) - 127.5f));
-    visit(lanes, at, offset + scale * (real(codes & 15) - 7.5f));
-    visit(lanes, bytes + at, offset + scale * (real(codes >> 4) - 7.5f));
-  });
+        auto x = __builtin_convertvector(kBits == 8 ? codes : codes >> shift & 15, decltype(sum));
+        sum += tail[1] + tail[0] * (x - (kBits == 8 ? 127.5f : 7.5f));
+      }
+      lanes.Store(out, at, sum);
+    });
 }
 
 struct QuantizedBags {
@@ -35,18 +37,16 @@ struct QuantizedBags {
   void Prepare() { UseHugePagesForTable(table); }
 
   void Run(Range range) const {
-    const int64_t size = ids.size() / items();
-    const auto [table, ids, weights, out, bits, width] = *this;  // into registers
-    std::vector<Lanes<Type::kFloat32, kLanes>::Floats> sums(width / kLanes + 1);
-    auto add = [to = &sums[0]](auto v, int64_t at, auto x) { v.Store(to, at, v.Load(to, at) + x); };
+    const int64_t slots = ids.size(), size = slots / items(), stride = weights.size() == slots;
+    std::vector<std::pair<const char*, decltype(Tail(nullptr))>> terms(size);
     for (int64_t bag = range.begin, i = bag * size; bag < range.end; ++bag) {
-      for (std::memset(&sums[0], 0, 4 * width); i < (bag + 1) * size; ++i) {
-        if (i + 32 < ids.size()) table.Prefetch(ids.ints()[i + 32]);
-        const int64_t id = ids.ints()[i], own = weights.size() > 1 ? i : 0;
-        if (table.Holds(id)) Decode(table[id], bits, width, weights.floats()[own], add);
-        if (id < 0 || id > table.height) std::memset(&sums[0], 0xFF, 4 * width);  // NaN
+      for (auto& term : terms) {
+        if (i + 64 < slots) table.Prefetch(ids.ints()[i + 64]);
+        const int64_t id = ids.ints()[i], own = i++ * stride;
+        term = {table[0], decltype(term.second){0, id == table.height ? 0 : __builtin_nanf("")}};
+        if (table.Holds(id)) term = {table[id], weights.floats()[own] * Tail(table[id + 1])};
       }
-      std::memcpy(out.floats() + bag * width, &sums[0], 4 * width);
+      Decode(terms, bits, width, out.floats() + bag * width);
     }
   }
 };
