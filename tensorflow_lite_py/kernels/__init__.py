@@ -39,7 +39,13 @@ from .primitives._lookups import (
 from .primitives._merge import Term, group_ids, read_sums, sum_rows, sum_rows_p
 from .primitives._opaque import call_opaque
 from .primitives._pixels import computed_once, take_pixels
-from .primitives._quantized import decode_rows, encode_rows, sum_quantized_bags_p
+from .primitives._quantized import (
+    decode_rows,
+    encode_rows,
+    refuse_row,
+    refuse_row_p,
+    sum_quantized_bags_p,
+)
 from .primitives._queue import packed
 from .primitives._rounding import round_at_random_p
 from .primitives._rows import (

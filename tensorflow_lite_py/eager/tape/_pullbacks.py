@@ -19,6 +19,7 @@ from ..._splices import splice, splice_tree
 from ...autodiff._pullback import pull_back as run_pullback
 from ...autodiff._reach import UNCONNECTED
 from ...sparse._indexed_slices import Gradient, is_sparse
+from ...sparse._quantized import QuantizedGradientError
 from ..variables._custom_rules import check_custom_rules
 from ..variables._tracing import Params, Placeholder, captured_by
 
@@ -125,6 +126,8 @@ def _forward(
         try:
             check_custom_rules(call, dict(params), operands, followed)
             outputs, types, vjp = _vjp(call, operands, followed)
+        except QuantizedGradientError:
+            raise
         except Exception as error:
             raise NotDifferentiable from error
         plan = _Plan(vjp, pool := [*operands, *outputs], types, fixed)

@@ -13,8 +13,10 @@ from jax.extend.mlir import ir
 
 from ..._arrays import Arrays
 from ..._jaxprs import in_aval
+from ..primitives._ids import MAX_HEIGHT
 from ..primitives._kernel import Kernel
 from ..primitives._lookups import READS
+from ..primitives._quantized import refuse_row
 
 _MAKE_WHOLE_ARRAYS = [
     f"stablehlo.{op}"
@@ -85,6 +87,12 @@ class Backend:
 
     def run(self, kernel: Kernel, *arrays: jax.Array, **params: Any) -> Arrays:
         return getattr(self, kernel.method, kernel.plain)(*arrays, **params)
+
+    def refuse_row(self, packed: jax.Array, row: jax.Array) -> Arrays:
+        if not self.context.exported:
+            is_wrong = row.min() < MAX_HEIGHT
+            jax.lax.cond(is_wrong, lambda: jax.debug.callback(refuse_row, row.min()), lambda: None)
+        return [packed]
 
     @classmethod
     def describe(cls) -> str:

@@ -104,7 +104,7 @@ def _spread_bags(
     return list(jax.linear_transpose(bags, table)(sums))
 
 
-def _batch_ids(
+def batch_ids(
     kernel: Kernel, axis: object, arrays: Arrays, dims: Sequence[int | None], **params: Any
 ) -> PyTree:
     """A batch of ids is only more ids."""
@@ -122,5 +122,5 @@ READS = look_up_p, sum_bags_p, take_rows_p
 ad.primitive_jvps[look_up_p] = _look_up_jvp
 ad.primitive_jvps[sum_bags_p] = _sum_bags_jvp
 ad.primitive_transposes[sum_bags_p] = _sum_bags_transpose
-batching.fancy_primitive_batchers[look_up_p] = partial(_batch_ids, look_up_p)
-batching.fancy_primitive_batchers[sum_bags_p] = partial(_batch_ids, sum_bags_p)
+batching.fancy_primitive_batchers[look_up_p] = partial(batch_ids, look_up_p)
+batching.fancy_primitive_batchers[sum_bags_p] = partial(batch_ids, sum_bags_p)

@@ -74,7 +74,8 @@ class TopK {
 
   void Load(int64_t id, float* to) const {
     auto put = [to](auto lanes, int64_t at, auto x) { decltype(lanes)::Wide::Store(to, at, x); };
-    if (bits_) return Decode(table_[id], bits_, width_, 1, put);
+    if (bits_)
+      return Decode(std::array{std::pair{table_[id], Tail(table_[id + 1])}}, bits_, width_, to);
     table_.Prefetch(id + 24);
     AlongRow(table_.type, width_, [&](auto v, int64_t at) { put(v, at, v.Load(table_[id], at)); });
   }
