@@ -168,8 +168,19 @@ def measure(gigabytes: int, root: Path) -> list[Result]:
     return results
 
 
+def small_leaves(root: Path) -> Result:
+    state = [jnp.full((32, 16 + i % 7), i, jnp.float32) for i in range(300)]
+    steps = itertools.count()
+    acts = {
+        "tfl, save": Contender(lambda: tfl.save_checkpoint(root, next(steps), state)),
+        "tfl, restore": Contender(lambda: tfl.restore_checkpoint(root, state)),
+    }
+    return race("300 small arrays", acts, rounds=5, warm_up=1)
+
+
 def run(sizes: tuple[int, ...] = (1, 8)) -> list[Result]:
-    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        results = [small_leaves(Path(folder))]
     for gigabytes in sizes:
         with tempfile.TemporaryDirectory() as folder:
             results += measure(gigabytes, Path(folder))

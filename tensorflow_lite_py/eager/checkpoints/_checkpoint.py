@@ -1,6 +1,7 @@
 """Saves and restores state by name. docs/eager-checkpoints.md gives the format."""
 
 from concurrent.futures import Future
+from pathlib import Path
 
 import jax
 
@@ -65,7 +66,8 @@ def save_checkpoint(
     >>> tfl.save_checkpoint("run", 7, {"weights": jnp.ones(2)})
     """
     storage.tensorstore()
-    path, entries = folders.step_path(directory, step), entries_of(stores.to_save(state))
+    path = folders.local_path(directory) / str(folders.as_count(step, "step", least=0))
+    entries = entries_of(stores.to_save(state))
     keep = None if keep is None else folders.as_count(keep, "keep", least=1)
     for name, leaf in entries.items():
         check_savable(name, leaf)
@@ -73,21 +75,22 @@ def save_checkpoint(
     described = [{"name": name, **description(x)} for name, x in entries.items()]
     facts, team = {"entries": described, "trains": trained_by(state, entries)}, Team()
 
-    def write() -> None:
-        with commit.draft() as draft, errors.writing(path):
-            chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
-            writing.write(draft, facts, values, chain, team)
+    def write(draft: Path) -> None:
+        chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
+        writing.write(draft, facts, values, chain, team)
 
     # Ctrl-C waits too: the threads would go on writing, under the next save.
     with locked(cells_of(filter(is_variable, entries.values()))), _tracing.under(_tracing.EAGER):
         values = [Held.of(peek(cell_of(x)) if is_variable(x) else x) for x in entries.values()]
         commit = commits.Commit(path, keep, team)
-        if is_written := wait or any(isinstance(x, OnDisk) for x in entries.values()):
-            write()
+        if wait or any(isinstance(x, OnDisk) for x in entries.values()):  # too large to copy
+            commit.run(write)
+            rest = [commit.note_return]
         else:
             values = [x.copy() for x in values]
+            rest = [lambda: commit.run(write), commit.note_return]
     if not wait:
-        return background.start(path, *[write][is_written:], commit.note_return)
+        return background.start(path, *rest)
     commit.note_return()
     return None
 
@@ -157,7 +160,7 @@ def restore_checkpoint(
         spare = following.unshared(old) - variables.keys() if donate else set()
         for name, patches in changes.items():  # only now that nothing more can be found wrong
             arrays[name] = following.patched(old[name], patches, name in spare)
-        values = {name: like(x, arrays.get(name), saved[name].shape) for name, x in entries.items()}
+        values = {name: like(x, arrays.get(name)) for name, x in entries.items()}
         assign_all(list(variables.values()), [values[name] for name in variables])
     for name in entries.keys() - variables.keys():
         following.remember(values[name], saved[name])

@@ -32,16 +32,19 @@ def digest(values: np.ndarray, box: Box, shape: Shape) -> tuple[np.ndarray, int]
     box, shape = (*box, range(words.shape[-1])), (*shape, words.shape[-1])
     rows, columns = _numbers(box[:axes], shape[:axes]), _numbers(box[axes:], shape[axes:])
     draws = _draw(columns, np.array([[1], [2], [3]]))  # XLA would draw them again for each row
-    compute = _in_xla if words.size >= _WORTH_COMPILING else _in_numpy
-    with jax.transfer_guard("allow"):
-        prints, (low, high) = jax.device_get(compute(words.reshape(len(rows), -1), rows, draws))
+    words = words.reshape(len(rows), -1)
+    if words.size < _WORTH_COMPILING:
+        prints, (low, high) = _in_numpy(words, rows, draws)
+    else:
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
+            prints, (low, high) = jax.device_get(_in_xla(words, rows, draws))
     return prints.view(np.uint64).reshape(shape_of(box[:axes])), int(high) << 32 | int(low)
 
 
 def share_of(values: np.ndarray, box: Box, shape: Shape, saved: Saved) -> int:
-    """A box's share of the checksum, as the format of `saved` defines it. Format 1 has none."""
+    """A box's share of the checksum, as the format of `saved` defines it."""
     if saved.version != 2:
-        return digest(values, box, shape)[1] if saved.version > 2 else 0
+        return digest(values, box, shape)[1]
     if saved.dtype.startswith(("<", ">")):  # NumPy's name for the byte order of other machines
         values = values.astype(saved.dtype)
     blocks = cut(box, chunk_of(shape_of(box), len(box), BLOCK))  # its files can be huge
@@ -80,7 +83,8 @@ def _add_together(pair: Any, axis: int) -> Any:
     return jax.lax.reduce(pair, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [axis])
 
 
-_in_xla = jax.jit(functools.partial(_sums, _add_together))
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_in_xla = jax.jit(functools.partial(_sums, _add_together), compiler_options=_WIDE)
 _in_numpy = functools.partial(_sums, lambda pair, axis: [x.sum(axis, np.uint32) for x in pair])
 
 

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -40,12 +40,11 @@ class Commit:
         self._path, self._keep, self._team, self._unreported = path, keep, team, _thread.unreported
         self._draft = path.with_name(team.first(self._begin))
 
-    @contextlib.contextmanager
-    def draft(self) -> Iterator[Path]:
-        """A folder for all processes to write in. If the block succeeds, it becomes the step."""
+    def run(self, write: Callable[[Path], None]) -> None:
+        """All processes write in one folder. If they succeed, it becomes the step."""
         drafts.in_use.add(self._draft)
         try:
-            yield self._draft
+            write(self._draft)
             self._team.first(self._finish)
         finally:
             drafts.in_use.remove(self._draft)
@@ -75,7 +74,8 @@ class Commit:
         root, step = path.parent, _place_of(path)
         if step.rollbacks:
             (draft / f"{ROLLBACKS}{step.rollbacks}").touch()
-        in_threads(flush, [*contents(draft), draft])
+        paths = [*contents(draft), draft]  # many at once share the disk's commits
+        in_threads(lambda x: list(map(flush, paths[x::16])), range(16), idle=14)
         if not has_manifest(draft) or not _needs(draft) <= names_in(root):
             raise FileNotFoundError(
                 f"{draft}, or a step that it builds on, was deleted while it was being written. "

@@ -1,4 +1,4 @@
-"""Tells a damaged checkpoint from a machine that cannot read or write just now."""
+"""Tells a damaged checkpoint from a machine that cannot read just now."""
 
 import contextlib
 import errno
@@ -20,20 +20,16 @@ _NEVER_DAMAGE = MemoryError, ImportError, LaterFormatError, jax.errors.JaxRuntim
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        _raise_if_of_the_system(error, path)
-        raise
-
-
-@contextlib.contextmanager
 def reading(path: Path, team: Team) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _raise_if_of_the_system(error, path)
+        if isinstance(error, _NEVER_DAMAGE) or "can't start new thread" in str(error):
+            raise
+        quoted = re.search(r"os_error_code='(\d+)'", str(error))  # as TensorStore gives it
+        code = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        if code and code not in _SIGNS_OF_DAMAGE:
+            raise OSError(code, os.strerror(code), str(path)) from error
         if team.first(lambda: step_at(path)) is None:
             raise FileNotFoundError(
                 f"{path} was deleted while it was being read, so nothing was restored. Restore a "
@@ -46,13 +42,3 @@ def reading(path: Path, team: Team) -> Iterator[None]:
             f"{path} is damaged, or a step that it builds on is, so nothing was restored. "
             f"{advice}. The cause: {error}"
         ) from error
-
-
-def _raise_if_of_the_system(error: Exception, path: Path) -> None:
-    """TensorStore gives the system's code as text."""
-    if isinstance(error, _NEVER_DAMAGE) or "can't start new thread" in str(error):
-        raise error
-    quoted = re.search(r"os_error_code='(\d+)'", str(error))
-    code = int(quoted[1]) if quoted else getattr(error, "errno", None)
-    if code and code not in _SIGNS_OF_DAMAGE:
-        raise OSError(code, os.strerror(code), str(path)) from error

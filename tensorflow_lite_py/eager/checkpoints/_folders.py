@@ -110,10 +110,6 @@ def contents(folder: Path) -> list[Path]:
     return [x for path, is_dir in found for x in [*(contents(path) if is_dir else []), path]]
 
 
-def step_path(directory: Directory, step: int) -> Path:
-    return local_path(directory) / str(as_count(step, "step", least=0))
-
-
 def as_count(value: int, name: str, least: int) -> int:
     try:
         number = operator.index(value)

@@ -14,20 +14,19 @@ import numpy as np
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, box_at
-from ._buffers import in_jax, in_numpy
 from ._checksums import share_of
 from ._entries import Entries, check_match
 from ._folders import steps_in
-from ._leaves import Held, is_key
+from ._leaves import Held, built, is_key
 from ._manifests import Manifest, Saved
 from ._processes import Team, in_threads
-from ._reading import Shares, checksum_of
+from ._reading import Shares, checksum_of, checksum_of_files
 from ._storage import ARRAYS, ChangedRows
 
 Patches = dict[Box, list[ChangedRows]]  # for each shard
 
 # Of the arrays that a restore gave, by `id`. JAX's never change, so `since` need not read them.
-_checksums: dict[int, int] = {}
+_checksums: dict[int, Any] = {}
 _taken = jax.jit(jnp.copy, donate_argnums=0)  # so that a shard with no patch is donated too
 
 
@@ -52,8 +51,7 @@ def changes(
     expected = {
         name: saved
         for name, saved in start.items()
-        if name in values and saved.shape == np.shape(values[name])
-        if saved.version > 1 and 0 not in saved.shape
+        if name in values and saved.shape == np.shape(values[name]) and 0 not in saved.shape
     }
     held = {name: Held.of(values[name], with_replicas=True) for name in expected}
     steps = team.first(lambda: _way(since, manifest, expected))
@@ -102,38 +100,33 @@ def patched(value: Any, patches: Patches, donate: bool) -> Any:
         new = jax.make_array_from_single_device_arrays(value.shape, value.sharding, shards)
         value.delete()  # JAX does not know that its shards have gone, and would crash on them
         return new
+    if donate and value.flags.writeable:
+        storage.apply(patches[all_of(value.shape)], value)
+        return value
     held = Held.of(value, with_replicas=True)
-    is_in_place = donate and value.flags.writeable
 
     def fill(box: Box, out: np.ndarray) -> None:
-        if not is_in_place:
-            held.copy_shard(box, out)
-        for patch in patches[box]:
-            out[*patch.rows, *patch.columns] = patch.values
+        held.copy_shard(box, out)
+        storage.apply(patches[box], out)
 
-    if isinstance(value, jax.Array):
-        return in_jax(held.shape, held.dtype, value.sharding, fill)
-    if not is_in_place:
-        return in_numpy(all_of(held.shape), held.dtype, fill)
-    fill(all_of(held.shape), value)
-    return value
+    return built(value, held.shape, held.dtype, fill)
 
 
 def _entries_at(path: Path) -> tuple[dict[str, Saved], bool]:
     """What is known of a step, and whether that is all. If it is gone, the next one knows some."""
     with contextlib.suppress(*manifests.UNREADABLE):
-        return manifests.load(path).entries, True
+        entries = manifests.load(path).entries
+        bare = {name: x for name, x in entries.items() if x.checksum is None}
+        return entries | {
+            n: x._replace(checksum=checksum_of_files(x)) for n, x in bare.items()
+        }, True
     for step in (x.number for x in steps_in(path.parent) if x.number > int(path.name)):
         with contextlib.suppress(*manifests.UNREADABLE):
             later = manifests.load(path.with_name(str(step)))
             if (parent := later.facts["parent"]) and parent["step"] == int(path.name):
                 known = {name: x for name, x in later.entries.items() if x.changes}
-                return {name: x._replace(checksum=_from(x)) for name, x in known.items()}, False
+                return {name: x._replace(checksum=x.origin) for name, x in known.items()}, False
     return {}, False
-
-
-def _from(saved: Saved) -> int:
-    return int(saved.changes["from"], 16)
 
 
 def _way(since: int, manifest: Manifest, start: dict[str, Saved]) -> dict[str, list[Saved]]:
@@ -147,7 +140,7 @@ def _way(since: int, manifest: Manifest, start: dict[str, Saved]) -> dict[str, l
             links.insert(0, links[0].parent())
         for name, saved in start.items():
             way = [x for link in links if (x := link.entries.get(name)) and x.changes]
-            is_unbroken = len(way) == len(links) and _from(way[0]) == saved.checksum
+            is_unbroken = len(way) == len(links) and way[0].origin == saved.checksum
             if is_unbroken and sum(x.changes["fraction"] for x in way) <= 0.5:
                 steps[name] = way
     return steps
@@ -164,7 +157,7 @@ def _shares(value: Any, held: Held, saved: Saved) -> Shares:
 
 
 def _patched_in_place(shard: jax.Array, patches: list[ChangedRows]) -> jax.Array:
-    with jax.enable_x64(True):  # the caller may have turned it on for its own thread alone
+    with jax.set_mesh(None), jax.enable_x64(True):  # alike, in whichever thread this runs
         shard = _taken(shard)
         for rows, columns, values in patches:
             # The last row is repeated up to a power of two, so that little is compiled.

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...sparse._sealed import is_sealed as is_key
 from ...stores._records import Records
 from ..variables._variable import cell_of, is_variable
 from . import _boxes as boxes
 from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, within
-from ._buffers import in_numpy
+from ._buffers import Fill, in_jax, in_numpy
 from ._processes import in_threads
 from ._storage import tensorstore
 
@@ -104,10 +105,6 @@ def plain(block: np.ndarray) -> np.ndarray:
     return np.asarray(block.view(np.uint8) != 0) if block.dtype == bool else block
 
 
-def is_key(leaf: object) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def stays_on_host(leaf: Any) -> bool:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.sharding is None and not jax_can_hold(leaf)
@@ -120,13 +117,6 @@ def jax_can_hold(leaf: Any) -> bool:
     return is_key(leaf) or (dtype.isnative and jax.dtypes.canonicalize_dtype(dtype) == dtype)
 
 
-def stored_type(leaf: Any) -> Any:
-    """The shape and dtype that are stored."""
-    if is_key(leaf):
-        return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-    return leaf
-
-
 def sharding_of(leaf: object) -> jax.sharding.Sharding | None:
     """Where the restored value belongs, or None if that is not fixed."""
     if is_variable(leaf):
@@ -137,29 +127,26 @@ def sharding_of(leaf: object) -> jax.sharding.Sharding | None:
     return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
 
 
-def like(leaf: Any, value: Any, saved_shape: tuple[int, ...]) -> Any:
+def built(leaf: Any, shape: Shape, dtype: np.dtype, fill: Fill) -> Any:
+    """A new array, held where `leaf` is."""
+    if stays_on_host(leaf):
+        return in_numpy(all_of(shape), dtype, fill)
+    return in_jax(shape, dtype, sharding_of(leaf), fill)
+
+
+def like(leaf: Any, value: Any) -> Any:
     """What was read, as the kind of thing that `leaf` is."""
     if isinstance(leaf, Records):
         return leaf
     if isinstance(leaf, int | float):
         return type(leaf)(value.item())
-    if leaf.shape != saved_shape:
-        value = _over_first_rows(leaf, value, saved_shape[0])
-    elif value is None:  # no empty array is stored
-        value = np.zeros((stored := stored_type(leaf)).shape, stored.dtype)
+    if value is None and 0 not in leaf.shape:  # it has grown from no rows
+        return leaf.value if is_variable(leaf) else leaf
+    if value is None:  # no empty array is stored
+        value = (jnp if is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
+    elif is_key(leaf):
+        value = jax.random.wrap_key_data(value, dtype=leaf.dtype)
     if stays_on_host(leaf):
         value = np.asarray(value, leaf.dtype)
         return value[()] if isinstance(leaf, np.generic) else value
-    value = jax.device_put(value, sharding_of(leaf))
-    return jax.random.wrap_key_data(value, dtype=leaf.dtype) if is_key(leaf) else value
-
-
-def _over_first_rows(leaf: Any, value: Any, count: int) -> Any:
-    current = leaf.value if is_variable(leaf) else leaf
-    current = jax.random.key_data(current) if is_key(leaf) else current
-    if value is None:
-        return current
-    if isinstance(value, np.ndarray):
-        return np.concatenate([value, np.asarray(current)[count:]])
-    is_saved = np.arange(len(value)).reshape(-1, *[1] * (value.ndim - 1)) < count
-    return jax.jit(jnp.where, out_shardings=value.sharding)(is_saved, value, current)
+    return jax.device_put(value, sharding_of(leaf))

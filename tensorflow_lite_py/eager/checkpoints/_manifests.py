@@ -24,10 +24,11 @@ class Saved(NamedTuple):
     key: str  # among the arrays
     shape: Shape
     dtype: str
-    checksum: int
+    checksum: int | None  # format 1 has none
     is_whole: bool
     has_prints: bool
     changes: dict[str, Any]  # since the parent step; empty if they are not known
+    origin: int  # the checksum that those lead from
 
 
 class Manifest(NamedTuple):
@@ -69,9 +70,11 @@ def load(path: Path) -> Manifest:
         raise ValueError(f"{folder / MANIFEST} does not match its id")
 
     def saved(key: int, x: dict[str, Any]) -> Saved:
-        checksum = int(x["checksum"], 16) if version > 1 else 0
+        checksum = int(x["checksum"], 16) if version > 1 else None
+        held: tuple[Any, Any, Any]
         held = (x["whole"], x["prints"], x["changes"]) if version > 2 else (True, False, {})
-        return Saved(folder, version, str(key), tuple(x["shape"]), x["dtype"], checksum, *held)
+        kind, origin = (tuple(x["shape"]), x["dtype"]), int(held[2].get("from", "0"), 16)
+        return Saved(folder, version, str(key), *kind, checksum, *held, origin)
 
     entries = {x["name"]: saved(i, x) for i, x in enumerate(facts["entries"])}
     return Manifest(path, folder, entries, facts)

@@ -15,9 +15,11 @@ _PATIENCE_MS = 7 * 24 * 3600 * 1000  # JAX itself ends a job that has lost a pro
 _teams = itertools.count()
 
 
-def in_threads(act: Callable[..., T], items: Iterable[Any]) -> list[T]:
-    """Some threads wait for the disk. None sees the caller's mesh, or its other JAX settings."""
-    with ThreadPoolExecutor(min((os.cpu_count() or 1) + 2, 12)) as pool:
+def in_threads(act: Callable[..., T], items: Iterable[Any], idle: int = 2) -> list[T]:
+    """`idle` threads are expected to wait for the disk. One item is not worth a thread."""
+    if len(items := list(items)) < 2:
+        return list(map(act, items))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 10) + idle) as pool:
         return list(pool.map(act, items))
 
 

@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...stores._records import Records
+from ..variables._variable import is_variable
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, cut, overlap, shape_of, within
-from ._buffers import empty, in_jax, in_numpy
+from ._buffers import empty
 from ._checksums import share_of, total
 from ._entries import Entries
 from ._folders import steps_in
-from ._leaves import plain, sharding_of, stays_on_host, stored_type
+from ._leaves import Held, built, plain
 from ._manifests import Manifest, Saved
 from ._processes import Team, in_threads
 from ._storage import ARRAYS, StoredArray
@@ -25,7 +25,7 @@ Shares = set[tuple[Box, int]]  # of a checksum. A box that several processes hol
 
 
 def read(manifest: Manifest, entries: Entries, team: Team) -> Entries:
-    """The entries that are not empty. On a mesh, a table that has grown is padded."""
+    """The entries that are not empty. A table that has grown keeps its further rows."""
     names = [name for name in entries if 0 not in manifest.entries[name].shape]
     chain = team.first(manifest.chain) if names else []
     histories, arrays = {name: manifests.history(chain, name) for name in names}, {}
@@ -36,7 +36,7 @@ def read(manifest: Manifest, entries: Entries, team: Team) -> Entries:
 
     found = team.each(lambda: {name: read_own(name) for name in names})
     for name, (first, *_) in histories.items():
-        if checksum_of([x[name] for x in found], first.version) != first.checksum:
+        if first.checksum not in (None, checksum_of([x[name] for x in found], first.version)):
             raise ValueError(f"{name!r} in {first.folder} does not match its checksum")
     return arrays
 
@@ -53,12 +53,11 @@ def read_box(
 
     def read_block(block: Box) -> int:
         stored.read(block, values := out[within(box, block)])
-        values = plain(values) if first.version > 2 else values
+        values = plain(values) if first.version != 2 else values
         return share_of(values, block, stored.shape, first) if plane == ARRAYS else 0
 
     shares = in_threads(read_block, cut(overlap(box, all_of(stored.shape)), stored.chunk))
-    for patch in storage.patches(later, plane, box, stored.dtype):
-        out[*patch.rows, *patch.columns] = patch.values
+    storage.apply(storage.patches(later, plane, box, stored.dtype), out)
     return total(shares, first.version)
 
 
@@ -80,29 +79,34 @@ def last_sound_step(root: Path) -> int | None:
 def _has_sound_files(saved: Saved) -> bool:
     if not saved.is_whole:
         return all(storage.patch_bytes(saved, x[ARRAYS]) for x in saved.changes["patches"])
-    if not math.prod(saved.shape):
-        return True
+    return saved.checksum in (None, checksum_of_files(saved))
+
+
+def checksum_of_files(saved: Saved) -> int:
+    if 0 in saved.shape:
+        return 0
     stored = StoredArray(saved, ARRAYS)
 
     def share(block: Box) -> int:
         return read_box([saved], ARRAYS, stored, block, empty(shape_of(block), stored.dtype))
 
-    shares = in_threads(share, cut(all_of(stored.shape), stored.chunk))
-    return total(shares, saved.version) == saved.checksum
+    blocks = cut(all_of(stored.store.shape), stored.chunk)  # opening it checks all its metadata
+    return total(in_threads(share, blocks), saved.version)
 
 
 def _read_leaf(history: list[Saved], leaf: Any) -> tuple[Any, Shares]:
-    stored, sharding = StoredArray(history[0], ARRAYS), sharding_of(leaf)
+    stored, taller = StoredArray(history[0], ARRAYS), None
     shares: Shares = set()
+    if np.shape(leaf) != history[0].shape:
+        taller = Held.of(leaf := leaf.value if is_variable(leaf) else leaf, with_replicas=True)
 
     def fill(box: Box, out: np.ndarray) -> None:
+        if taller:
+            taller.copy_shard(box, out)
         shares.add((box, read_box(history, ARRAYS, stored, box, out)))
 
     if isinstance(leaf, Records):  # which may be far larger than memory
         for box in cut(all_of(stored.shape), tuple(2 * x for x in stored.chunk)):
             leaf[box[0]] = in_numpy(box, stored.dtype, fill)
         return leaf, shares
-    is_on_mesh = sharding and len(sharding.device_set) > 1
-    if stays_on_host(leaf) or (leaf.shape != history[0].shape and not is_on_mesh):
-        return in_numpy(all_of(stored.shape), stored.dtype, fill), shares
-    return in_jax(stored_type(leaf).shape, stored.dtype, sharding, fill), shares
+    return built(leaf, (taller or stored).shape, stored.dtype, fill), shares

@@ -1,12 +1,15 @@
 """The files of one step: Zarr arrays, laid out as Orbax reads them, and patches of changed rows.
 
-Orbax's own writer copies host arrays whole, so TensorStore, which lies under it, gets the blocks.
+An uncompressed chunk's file is just its bytes. They are moved directly, because Orbax would copy a
+host array whole, and TensorStore each block. TensorStore reads parts of chunks, and old formats.
 """
 
 import errno
+import functools
 import hashlib
 import io
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +24,7 @@ from ._folders import names_in
 from ._manifests import Saved
 
 ARRAYS, PRINTS = "arrays", "prints"
+_LARGE = 3 * 2**20  # bytes: a full chunk of a table, and no patch of one
 
 
 def tensorstore() -> ModuleType:
@@ -49,13 +53,42 @@ def flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def new_array(path: Path, shape: Shape, dtype: Any, chunk: Shape) -> Any:
-    """Compression would gain little on floats, and take several times as long."""
-    files = _files(path, is_large=path.parent.name == ARRAYS and shape != chunk)
-    spec = {"driver": "zarr", "kvstore": files, "store_data_equal_to_fill_value": True}
-    spec["metadata"] = {"shape": shape, "chunks": chunk, "compressor": None}
-    mode = {"open": True, "assume_metadata": True} if jax.process_index() else {"create": True}
-    return tensorstore().open(spec, dtype=np.dtype(dtype).name, **mode).result()
+def write_block(path: Path, shape: Shape, chunk: Shape, block: Box, values: np.ndarray) -> None:
+    """`block` is one run of a chunk. Unless it is the first, that must have been written."""
+    path.mkdir(parents=True, exist_ok=True)
+    if not any(x.start for x in block):
+        dtype = values.dtype.str if values.dtype.isbuiltin != 2 else values.dtype.name
+        facts = {"zarr_format": 2, "shape": shape, "chunks": chunk, "dtype": dtype, "order": "C"}
+        facts |= dict.fromkeys(["compressor", "filters", "fill_value"])
+        _write(path / ".zarray", json.dumps(facts).encode())
+    name, start = place_of(block, chunk)
+    size = values.itemsize
+    _write(path / name, _bytes_of(values), start * size, math.prod(chunk) * size)
+
+
+def place_of(block: Box, chunk: Shape) -> tuple[str, int]:
+    """The file that a block starts in, and how many elements come before it there."""
+    cells = [divmod(x.start, size) for x, size in zip(block, chunk, strict=True)]
+    start = sum(at * math.prod(chunk[axis + 1 :]) for axis, (_, at) in enumerate(cells))
+    return ".".join(str(cell) for cell, _ in cells) or "0", start
+
+
+def _write(path: Path, data: Any, start: int = 0, size: int = 0) -> None:
+    """Process 0's small files wait for the commit, which flushes them together."""
+    with path.open("r+b" if start else "wb") as file:
+        file.seek(start)
+        file.write(data)
+        file.flush()
+        if len(data) < size:
+            file.truncate(size)
+        if len(data) > _LARGE or jax.process_index():
+            flush(path)
+        if len(data) > _LARGE and hasattr(os, "posix_fadvise"):  # or the cache fills the memory
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _bytes_of(values: np.ndarray) -> memoryview:
+    return values.ravel().view(np.uint8).data
 
 
 def list_for_orbax(folder: Path, keys: list[str]) -> None:
@@ -72,36 +105,44 @@ class StoredArray:
 
     def __init__(self, saved: Saved, plane: str) -> None:
         self._path, self._is_plain = saved.folder / plane / saved.key, saved.version > 2
-        files: dict[str, Any] = _files(self._path)
+        name = "uint32" if saved.dtype.startswith("key<") else saved.dtype
+        self.dtype = np.dtype(name if plane == ARRAYS else np.uint64).newbyteorder("=")
+        if self._is_plain:  # opening it takes as long as all else that a small array needs
+            facts = json.loads((self._path / ".zarray").read_bytes())
+            self.shape, self.chunk = tuple(facts["shape"]), tuple(facts["chunks"])
+        else:
+            self.shape = self.store.shape
+            self.chunk = self.store.chunk_layout.read_chunk.shape or ()
+        if 0 in self.chunk or (plane == ARRAYS and self.shape[: len(saved.shape)] != saved.shape):
+            raise ValueError(f"{self._path} has the shape {self.shape}, in chunks of {self.chunk}")
+
+    @functools.cached_property
+    def store(self) -> Any:
+        files: dict[str, Any] = {"driver": "file", "path": f"{self._path.parent}/"}
         if not self._is_plain and "manifest.ocdbt" in names_in(self._path.parent):
-            files = {"driver": "ocdbt", "base": _files(self._path.parent), "path": saved.key}
+            files = {"driver": "ocdbt", "base": files}
         spec = {"driver": "zarr", "kvstore": files, "fill_missing_data_reads": False}
-        if plane == ARRAYS and not saved.dtype.startswith("key<"):
-            spec["dtype"] = np.dtype(saved.dtype).name
-        self._store = store = tensorstore().open(spec).result()
-        self.shape, self.dtype = store.shape, store.dtype.numpy_dtype
-        self.chunk = store.chunk_layout.read_chunk.shape or ()
-        if plane == ARRAYS and self.shape[: len(saved.shape)] != saved.shape:
-            raise ValueError(f"{self._path} has the shape {self.shape}")
+        return tensorstore().open(spec | {"path": self._path.name}, dtype=self.dtype.name).result()
 
     def read(self, block: Box, out: np.ndarray) -> None:
         if self._is_plain and shape_of(block) == self.chunk and out.flags.c_contiguous:
-            # The file is these very bytes, and TensorStore would copy them twice.
-            name = ".".join(str(x.start // len(x)) for x in block) or "0"
-            with (self._path / name).open("rb") as file:
-                if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+            with (self._path / place_of(block, self.chunk)[0]).open("rb") as file:
+                if file.readinto(_bytes_of(out)) != out.nbytes:
                     raise ValueError(f"{file.name} is cut short")
         else:
-            source = self._store[within(all_of(self.shape), block)]
+            source = self.store[within(all_of(self.shape), block)]
             tensorstore().array(out, copy=False, write=True).write(source).result()
 
 
 class ChangedRows(NamedTuple):
-    """New values for some rows: `array[(*rows, *columns)] = values`."""
-
     rows: tuple[Any, ...]
     columns: tuple[Any, ...]
     values: np.ndarray
+
+
+def apply(patches: Iterable[ChangedRows], array: np.ndarray) -> None:
+    for rows, columns, values in patches:
+        array[*rows, *columns] = values
 
 
 def write_patch(
@@ -116,13 +157,9 @@ def write_patch(
     listed: dict[str, Any] = {"box": [[x.start, x.stop] for x in (*parts, *box[len(rows) :])]}
     (folder / "patches").mkdir(exist_ok=True)
     for plane, values in planes.items():
-        data = head.getvalue(), values.reshape(-1).view(np.uint8).data
-        (checksum := hashlib.sha256(data[0])).update(data[1])
-        listed[plane] = f"{jax.process_index()}-{checksum.hexdigest()}"
-        with (folder / "patches" / listed[plane]).open("wb") as file:
-            file.writelines(data)
-        if jax.process_index():
-            flush(folder / "patches" / listed[plane])
+        data = head.getvalue() + _bytes_of(values)
+        listed[plane] = f"{jax.process_index()}-{hashlib.sha256(data).hexdigest()}"
+        _write(folder / "patches" / listed[plane], data)
     return listed
 
 
@@ -151,9 +188,3 @@ def patches(steps: Iterable[Saved], plane: str, box: Box, dtype: np.dtype) -> It
                 values = values[inside, *within(part[axes:], common[axes:])]
             if len(values):
                 yield ChangedRows(rows, within(box[axes:], common[axes:])[:-1], values)
-
-
-def _files(folder: Path, is_large: bool = False) -> dict[str, Any]:
-    """Process 0's small files wait for the commit, which flushes them together."""
-    at_once = is_large or jax.process_index() > 0
-    return {"driver": "file", "path": f"{folder}/", "file_io_sync": at_once}

@@ -12,7 +12,7 @@ import numpy as np
 from . import _boxes as boxes
 from . import _manifests as manifests
 from . import _storage as storage
-from ._boxes import Box, all_of, chunk_of, cut, shape_of, within
+from ._boxes import Box, chunk_of, cut, shape_of, within
 from ._buffers import empty
 from ._checksums import digest, total, words_of
 from ._folders import MANIFEST
@@ -76,25 +76,16 @@ def write(
 
 def _write_whole(folder: Path, values: dict[str, Held], team: Team) -> dict[str, int]:
     """Returns the checksums."""
-    stores: dict[tuple[str, str], Any] = {}
-
-    def open_stores(key: str) -> None:
-        held = values[key]
-        shape, chunk = held.shape, held.chunk
-        stores[ARRAYS, key] = storage.new_array(folder / ARRAYS / key, shape, held.dtype, chunk)
-        if held.has_prints:
-            shape, chunk = shape[: held.axes], chunk[: held.axes]
-            stores[PRINTS, key] = storage.new_array(folder / PRINTS / key, shape, "uint64", chunk)
 
     def write_block(job: tuple[str, Box, Box]) -> tuple[str, int]:
         key, box, block = job
         held = values[key]
-        data = held.read(box, block)
-        prints, share = digest(data, block, held.shape)
-        index = within(all_of(held.shape), block)
+        shape, chunk, axes = held.shape, held.chunk, held.axes
+        prints, share = digest(data := held.read(box, block), block, shape)
         if held.has_prints:
-            stores[PRINTS, key][index[: held.axes]].write(prints).result()
-        stores[ARRAYS, key][index].write(data, can_reference_source_data_indefinitely=True).result()
+            layout = shape[:axes], chunk[:axes], block[:axes]
+            storage.write_block(folder / PRINTS / key, *layout, prints)
+        storage.write_block(folder / ARRAYS / key, shape, chunk, block, data)
         return key, share
 
     # Two shards may meet within a file, and hosts may not see each other's locks. So the blocks
@@ -102,9 +93,7 @@ def _write_whole(folder: Path, values: dict[str, Held], team: Team) -> dict[str,
     turns: list[list[tuple[str, Box, Box]]] = [[], []]
     for key, held in values.items():
         for box, block in held.blocks():
-            is_late = any(x.start % size for x, size in zip(block, held.chunk, strict=True))
-            turns[is_late].append((key, box, block))
-    team.each(lambda: in_threads(open_stores, values))
+            turns[storage.place_of(block, held.chunk)[1] > 0].append((key, box, block))
     shares = defaultdict(list)
     for jobs in turns:
         for found in team.each(lambda: in_threads(write_block, jobs)):  # noqa: B023

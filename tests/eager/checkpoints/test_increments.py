@@ -185,6 +185,9 @@ def test_a_run_goes_on_from_an_earlier_format(tmp_path, version):
         tfl.save_checkpoint(tmp_path, step, {"epoch": step, "t": table_at(step)}, incremental=True)
     assert manifest_of(tmp_path / "3")["needs"] == [2]
     assert tfl.restore_checkpoint(tmp_path, state, partial=True, since=1) == {"epoch": 3}
+    for step in 1, 3:
+        with pytest.raises(ValueError, match="state is not step 1"):
+            tfl.restore_checkpoint(tmp_path, {"epoch": 9}, step, partial=True, since=1)
 
 
 def sample_at(step):
@@ -327,7 +330,7 @@ for step in 1, 2:  # which change the rows of process 0 alone
     assert (served == few).all()
 
 if jax.process_index() == 1:
-    _storage.new_array = lambda *_: 1 / 0
+    _storage.write_block = lambda *_: 1 / 0
 with pytest.raises(ZeroDivisionError):
     tfl.save_checkpoint("run", 4, [table, 4], wait=False).result()
 """
@@ -403,6 +406,13 @@ def test_since_is_checked_after_keep_has_deleted_that_step(tmp_path):
     with pytest.raises(ValueError, match="state is not step 400"):
         tfl.restore_checkpoint(tmp_path, table_at(0), since=400)
     assert bits(tfl.restore_checkpoint(tmp_path, table_at(400), since=400)) == bits(table_at(601))
+
+
+def test_a_step_of_which_nothing_is_known_is_followed_by_reading_whole(tmp_path):
+    for step in 0, 1:
+        tfl.save_checkpoint(tmp_path, step, table_at(step), keep=1)
+    for state in table_at(0), table_at(9):
+        assert bits(tfl.restore_checkpoint(tmp_path, state, since=0)) == bits(table_at(1))
 
 
 @pytest.mark.parametrize("later", [{"a": np.ones(3)}, {"a": np.ones(2), "b": np.ones(2)}])

@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.distribute import interleave_ids, shard_table
+from tensorflow_lite_py.eager.checkpoints import _boxes
+from tests.eager.checkpoints.states import bits, placed
 
 GRID = np.arange(12).reshape(3, 4)
 WIDE = [np.array([2**40 + 5, -1]), np.array([2**63 + 1, 0], "u8"), np.array([0.1, 1e300])]
@@ -42,6 +45,29 @@ def test_odd_arrays_and_numbers_come_back_as_they_were(tmp_path):
     assert [(x.dtype, x.tolist()) for x in new_arrays] == [(x.dtype, x.tolist()) for x in arrays]
     assert [(type(x), x) for x in new_numbers] == [(type(x), x) for x in numbers]
     assert (new_keys.shape, new_keys.dtype) == ((0,), no_keys.dtype)
+
+
+def test_orbax_reads_the_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(_boxes, "BLOCK", 20)  # so that shards meet within files, and one is short
+    values = np.arange(2 * 14 * 8).reshape(2, 14, 8) % 4
+    dtypes = [*"?bHlefdF", jnp.bfloat16, jnp.int4, jnp.float8_e5m2, jnp.float8_e4m3fn]
+    state = [*map(values.astype, dtypes), np.float32(3)]
+    state += [placed(np.float32(values), 2, axis) for axis in range(3)]
+    tfl.save_checkpoint(tmp_path, 0, state)
+    found = ocp.PyTreeCheckpointer().restore(tmp_path / "0/arrays")
+    found = [found[str(i)] for i in range(len(state))]
+    assert ([x.dtype for x in found], bits(found)) == ([x.dtype for x in state], bits(state))
+
+
+def test_any_value_grows_from_any_height_inside_a_mesh(tmp_path):
+    old, new = (jax.random.split(jax.random.key(x), x) for x in (2, 4))
+    tall = np.arange(2**21, dtype="f4")
+    tfl.save_checkpoint(tmp_path, 0, [old, jnp.ones(0), tall, old[:0]])
+    template = [new, jnp.ones(2), jnp.ones(2**21 + 1), new]
+    with jax.set_mesh(mesh_of(2)):
+        state = tfl.restore_checkpoint(tmp_path, template, partial=True)
+    assert (state[0] == jnp.concatenate([old, new[2:]])).all() and (state[3] == new).all()
+    assert bits(state[1:3]) == bits([np.ones(2, "f4"), np.append(tall, np.float32(1))])
 
 
 @pytest.mark.parametrize(
