@@ -84,6 +84,11 @@ def serve(directory: Path, steps: int) -> None:
             )
         except FileNotFoundError:  # the trainer has deleted it, so there is a later one
             continue
+        except ValueError:  # a rollback may have deleted or replaced the step that it holds
+            if held is None:
+                raise
+            held = None
+            continue
         held, items = latest, np.asarray(recommend(state["serving"], users))
         on_topic = np.mean(items % TOPICS == users[:, None] % TOPICS)
         print(f"Serving step {held}: {on_topic:.0%} on topic, {items[0].tolist()}", flush=True)

@@ -2,9 +2,12 @@
 
 import json
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,3 +41,29 @@ def test_the_server_follows_a_trainer_that_stops_and_resumes(tmp_path):
             scores[np.array(json.loads(items))], np.sort(scores)[:-6:-1], 1e-4
         )
     assert size_of(tmp_path / "80") < size_of(tmp_path / "20") / 50
+
+
+def test_the_server_follows_every_kind_of_rollback(tmp_path, monkeypatch, capsys):
+    example = runpy.run_path(str(SCRIPT))["serve"].__globals__
+    example["ROWS"], best = 64, []
+
+    def publish(step, deleted=(), restored=None):
+        """Each step has a best item of its own."""
+        best.append(len(best) + 1)
+        ones = jnp.ones((64, 64))
+        state = {
+            "serving": example["quantized"]({"users": ones, "items": ones.at[best[-1]].set(2)})
+        }
+        for old in deleted:
+            shutil.rmtree(tmp_path / str(old))
+        if restored:
+            tfl.restore_checkpoint(tmp_path, state, restored)
+        tfl.save_checkpoint(tmp_path, step, state, incremental=True)
+
+    # Step 25 is replaced, which shows at the next one.
+    acts = [(10,), (30,), (20, [30]), (25, [20]), (25, [25]), (26,), (12, [], 10), (40,)]
+    monkeypatch.setitem(example, "time", SimpleNamespace(sleep=lambda _: publish(*acts.pop(0))))
+    example["serve"](tmp_path, 40)
+    answers = re.findall(r"step (\d+):.*\[(\d+)", capsys.readouterr().out)
+    expected = [(10, 1), (30, 2), (20, 3), (25, 4), (26, 6), (12, 7), (40, 8)]
+    assert [(int(step), int(item)) for step, item in answers] == expected
