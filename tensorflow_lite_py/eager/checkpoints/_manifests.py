@@ -70,11 +70,10 @@ def load(path: Path) -> Manifest:
         raise ValueError(f"{folder / MANIFEST} does not match its id")
 
     def saved(key: int, x: dict[str, Any]) -> Saved:
+        x = x if version > 2 else x | {"whole": True, "prints": False, "changes": {}}
         checksum = int(x["checksum"], 16) if version > 1 else None
-        held: tuple[Any, Any, Any]
-        held = (x["whole"], x["prints"], x["changes"]) if version > 2 else (True, False, {})
-        kind, origin = (tuple(x["shape"]), x["dtype"]), int(held[2].get("from", "0"), 16)
-        return Saved(folder, version, str(key), *kind, checksum, *held, origin)
+        held = x["whole"], x["prints"], x["changes"], int(x["changes"].get("from", "0"), 16)
+        return Saved(folder, version, str(key), tuple(x["shape"]), x["dtype"], checksum, *held)
 
     entries = {x["name"]: saved(i, x) for i, x in enumerate(facts["entries"])}
     return Manifest(path, folder, entries, facts)
