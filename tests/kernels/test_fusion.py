@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py import kernels
+from tensorflow_lite_py._jaxprs import nested_equations
 from tests.recommender_step import make_step
 from tests.support import assert_close, integers, normal, struct, temporaries
 
@@ -72,6 +73,37 @@ def test_a_bags_gradient_is_never_spread_over_its_slots(native):
     )
     for function in step, plain:
         assert temporaries(function, table, ids, donate=0) < 0.25 * ids.size * 64 * 4
+
+
+WEIGHTS = normal(2, 6, 5, 1, 1)
+PRODUCTS = {  # of rows that are [6, 5, 2, 3], and the rows in their gradient, if it has factors
+    "dot products": (lambda x: (x * normal(3, 6, 5, 2, 3)).sum((2, 3)), 30),
+    "a negated mean": (lambda x: -x.mean(1), 6),
+    "a weighted bag": (lambda x: (x * WEIGHTS).sum(1), 6),
+    "a sum of all": (lambda x: (-x).sum((0, 1)), 1),
+    "a sum over the first axis": (lambda x: (x * WEIGHTS).sum(0), 30),
+    "a sum of half a row": (lambda x: (x * WEIGHTS).sum((1, 3)), None),
+    "scaled columns": (lambda x: (x * jnp.arange(3.0)).sum(1), None),
+    "reshaped rows": (lambda x: (x.reshape(6, 10, 3) * WEIGHTS[:, 0]).sum(1), None),
+}
+
+
+@pytest.mark.parametrize("route", ["tfl.grad", "row_sparse"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_gradient_is_held_as_its_factors(name, route):
+    (combine, count), table, ids = PRODUCTS[name], normal(0, 500, 2, 3), integers(1, 9, 6, 5)
+
+    def step(table, grad=jax.grad):
+        return table - grad(lambda table: jnp.sin(combine(table[ids])).sum())(table)
+
+    ours = tfl.row_sparse(step) if route == "row_sparse" else lambda x: step(x, tfl.grad)
+    traced = jax.jit(ours).trace(table)
+    assert_close(traced.lower().compile()(table), jax.jit(step)(table), atol=1e-5)
+    launches = (x for x in nested_equations(traced.jaxpr) if x.primitive is kernels.launch_p)
+    equations = (eqn for x in launches for job in x.params["jobs"] for eqn in job.eqns)
+    (sums,) = (eqn for eqn in equations if eqn.primitive is kernels.sum_rows_p)
+    held = [x.aval.shape[0] for x in sums.invars[1:]]
+    assert held == ([count, 30] if count else [30])
 
 
 def test_an_op_that_the_library_lacks_is_left_to_xla():

@@ -18,8 +18,10 @@ from jax.extend.core import ClosedJaxpr
 
 from ..._arrays import PyTree, is_compiling
 from ..._jaxprs import Traced, avals_of, must_run, trace
+from ..._splices import splice_tree
 from ..primitives._kernel import Kernel
 from ..primitives._rows import WRITES, take_rows_p, zero_padding_p
+from ._factors import with_factors
 from ._graph import Computed, Edge, Node, flatten
 from ._hazards import tables_behind, with_writes_last
 from ._launch import launch_p, ordered_after
@@ -40,13 +42,15 @@ def run_fused(traced: Traced) -> PyTree:
     if not is_compiling():
         return traced()
     nodes, results = flatten(traced.jaxpr)
+    nodes, tree = with_factors(nodes, traced.rebuild(results))
+    results, rebuild = splice_tree(tree, lambda x: isinstance(x, Edge))
     partition = _Partition(results, tables_behind(nodes))
     for node in reversed(with_writes_last(nodes)):
         partition.place(node)
     arrays: Computed = {}
     for stage in sorted(partition.stages, reverse=True):
         _run_stage(partition.stages[stage][::-1], arrays)
-    return traced.rebuild([value.read(arrays) for value in results])
+    return rebuild([value.read(arrays) for value in results])
 
 
 class _RowIds(NamedTuple):
@@ -108,14 +112,11 @@ class _Partition:
     def _program_at(self, node: Node, uses: list[_Use]) -> _Job:
         """The latest program on the node's rows that is early enough for it."""
         rows, masks = _rows_of(node), node.eqn.primitive is zero_padding_p
-        stage = max(
-            (
-                job.stage if masks and by_slot and job.rows == rows else job.stage_before
-                for job, by_slot in uses
-            ),
-            default=0,
+        stages = (
+            job.stage if masks and by_slot and job.rows == rows else job.stage_before
+            for job, by_slot in uses
         )
-        if (rows, stage) not in self._programs:
+        if (rows, stage := max(stages, default=0)) not in self._programs:
             self._programs[rows, stage] = self._added(_Job(stage, True, rows))
         return self._programs[rows, stage]
 
