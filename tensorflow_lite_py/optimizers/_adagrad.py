@@ -146,7 +146,7 @@ def _step(
             squares = squares.mean(tuple(range(1, wide.ndim)))
         sums += squares.astype(sums.dtype)
     roots = jnp.where(sums > 0, jnp.sqrt(sums + eps), jnp.inf)
-    return (-(wide / per_row(roots, wide)) * rate).astype(gradient.dtype), sums
+    return (wide * per_row(jnp.negative(rate) / roots, wide)).astype(gradient.dtype), sums
 
 
 def _one_per_row(param: jax.Array) -> jax.Array:
