@@ -58,6 +58,7 @@ def test_quantized_bags(every_form, height, width, bits, size):
     masks=st.sampled_from([0, 1, 2]),
 )
 @example(count=530, height=900, width=3, k=2, kind="float32", masks=2)  # blocks and parts
+@example(count=4, height=3000, width=5, k=3, kind="float32", masks=1)  # one vector of queries
 @example(count=1, height=9000, width=17, k=9, kind=4, masks=1)
 @example(count=9, height=2000, width=40, k=3, kind=8, masks=0)
 def test_top_k(every_form, count, height, width, k, kind, masks):

@@ -149,9 +149,8 @@ class RowSum {
     for (; type_ == Type::kFloat32 && done + 4 * kLanes <= width_; done += 4 * kLanes) {
       AddColumns<4>(Lanes<Type::kFloat32, kLanes>{}, done);
     }
-    if (done < width_)
-      AlongRow(type_, width_ - done,
-               [&](auto lanes, int64_t at) { AddColumns<1>(lanes, done + at); });
+    auto add = [&](auto lanes, int64_t at) { AddColumns<1>(lanes, done + at); };
+    if (done < width_) AlongRow(type_, width_ - done, add);
     count_ = 0;
     begun_ = true;
   }

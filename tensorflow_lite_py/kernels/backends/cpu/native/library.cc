@@ -16,7 +16,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 constexpr int64_t kFloatsPerTask = 1 << 15;
-constexpr int64_t kFloatsPerHelper = 1 << 15;  // less is done before a sleeping thread wakes
+constexpr int64_t kFloatsPerHelper = 1 << 16;  // less is done before a sleeping thread wakes
 
 Rows AsRows(const ffi::AnyBuffer& buffer) {
   ffi::DataType dtype = buffer.element_type();
@@ -46,9 +46,8 @@ void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
   int64_t floats = 0;
   for (const Job& job : jobs) {
     int64_t items = std::visit([](auto& kind) { return kind.items(); }, job);
-    // A row costs a cache line, however narrow it is.
-    int64_t width =
-        std::max<int64_t>(16, std::visit([](auto& kind) { return kind.item_width(); }, job));
+    int64_t width = std::visit([](auto& kind) { return kind.item_width(); }, job);
+    width = std::max<int64_t>(16, width);  // a row costs a cache line, however narrow it is
     int64_t step = std::max<int64_t>(1, kFloatsPerTask / width);
     for (int64_t begin = 0; begin < items; begin += step) {
       tasks.push_back({&job, {begin, std::min(items, begin + step)}});

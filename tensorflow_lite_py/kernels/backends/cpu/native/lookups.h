@@ -4,8 +4,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "floats.h"
 #include "plan.h"
@@ -75,7 +75,7 @@ class Bags {
         }
       }
       sum.Finish();
-      if (has_wrong_id) std::fill_n(sums, table.width, std::numeric_limits<float>::quiet_NaN());
+      if (has_wrong_id) std::fill_n(sums, table.width, NAN);
     }
   }
 

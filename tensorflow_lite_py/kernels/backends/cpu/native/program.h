@@ -85,8 +85,7 @@ class Program {
   void Run(Range range) const {
     const std::vector<int32_t> slots = SkipPadding(range);
     const int64_t count = slots.size(), block_rows = std::max<int64_t>(1, kBlockFloats / width_);
-    const int64_t vectors =
-        (block_rows * width_ + kStride * kLanes - 1) / (kStride * kLanes) * kStride;
+    const int64_t vectors = ((block_rows * width_ - 1) / (kStride * kLanes) + 1) * kStride;
     std::vector<Vector> memory(registers_ * vectors);
     Block block{memory.data(), vectors, nullptr, nullptr, block_rows};
     for (const Instruction& step : constants_) Execute(step, block);
@@ -101,8 +100,7 @@ class Program {
       block.ids = ids.data() + start;
       block.rows = std::min(block_rows, count - start);
       const int64_t wanted = std::min(count, start + block_rows + ahead);
-      // Finding a row takes a walk of the page tables, and walks overlap only if they come
-      // together.
+      // Finding a row takes a walk of the page tables. Walks overlap only if they come together.
       for (; found < wanted; ++found) {
         for (const Rows& table : tables_) __builtin_prefetch(table[ids[found]]);
       }
@@ -145,8 +143,7 @@ class Program {
       if (step.op != Op::kStoreSlots) continue;
       for (size_t i = 0; i <= count; ++i) {
         int64_t gap = i ? slots[i - 1] + 1 : range.begin;
-        if (gap < slots[i])
-          std::memset(step.buffer[gap], 0, (slots[i] - gap) * step.buffer.row_bytes);
+        std::fill(step.buffer[gap], step.buffer[slots[i]], char{});
       }
     }
     slots.resize(count);
@@ -197,9 +194,8 @@ class Program {
       case Op::kBroadcast:
         return AlongRow<Type::kFloat32>(width, [=](auto lanes, int64_t at) {
           using Own = decltype(lanes);
-          EACH_ROW(Own::Store(
-              out + start, at,
-              BitCast<typename Own::Floats>(typename Own::Bits{} + BitCast<uint32_t>(in[row]))));
+          auto bits = [=](int64_t i) { return typename Own::Bits{} + BitCast<uint32_t>(in[i]); };
+          EACH_ROW(Own::Store(out + start, at, BitCast<typename Own::Floats>(bits(row))));
         });
       case Op::kRowSum:
         EACH_ROW(out[row] = SumOf(in + start, width));

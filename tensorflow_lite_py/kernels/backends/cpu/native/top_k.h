@@ -17,24 +17,28 @@ class TopK {
     plan.Read(ids_, k_, bits_);
     count_ = mask_of_.size(), width_ = queries_.size() / count_;
     blocks_ = (count_ + kBlock - 1) / kBlock;
-    parts_ = 1 + std::min((kItems - 1) / blocks_, table_.height / k_ / 256);
+    const int64_t items = blocks_ > 1 ? 2 * kThreads : kThreads;  // each part finds its own bars
+    parts_ = 1 + std::min((items - 1) / blocks_, table_.height / k_ / 128);
   }
 
   int64_t items() const { return blocks_ * parts_; }
   int64_t item_width() const { return table_.height / parts_ * width_ * (count_ / 16 + 1); }
   void Prepare() { std::fill_n(ids_.ints(), count_ * k_, -1); }
   void Run(Range range) const {
-    for (int64_t i = range.begin; i < range.end; ++i) Search(i % blocks_ * kBlock, i / blocks_);
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      count_ > kLanes ? Search<2>(i % blocks_ * kBlock, i / blocks_) : Search<1>(0, i);
+    }
   }
 
  private:
   using Wide = Lanes<Type::kFloat32, kLanes>;
-  using Hit = std::tuple<float, uint32_t, float>;  // rank, id and score. The least is the best.
-  static constexpr int64_t kBlock = 256, kRows = 6;
-  static inline const int64_t kItems = std::max(1u, 2 * std::thread::hardware_concurrency());
+  using Hit = std::tuple<float, uint32_t, float>;     // rank, id and score. The least is the best.
+  static constexpr int64_t kBlock = 256, kSums = 12;  // vectors of scores in a tile
+  static inline const int64_t kThreads = std::max(1u, std::thread::hardware_concurrency());
 
   static Hit HitOf(int32_t id, float x) { return {x == x ? -x : INFINITY, id, x}; }
 
+  template <int kVectors, int kRows = kSums / kVectors>
   void Search(int64_t first, int64_t part) const {
     const int64_t count = std::min(kBlock, count_ - first), width = width_;
     std::vector<Wide::Floats> asked((count / kLanes + 2) * width);  // a query in each lane
@@ -42,7 +46,7 @@ class TopK {
       Wide::Floats* own = &asked[query / kLanes * width];
       for (int64_t at = 0; at < width; ++at) own[at][query % kLanes] = queries_.floats()[i++];
     }
-    std::vector<float> rows(kRows * width + 1), bars(count, NAN);  // every score passes a NaN
+    std::vector<float> copies(kRows * width + 1), bars(count, NAN);  // every score passes a NaN
     bars.resize(kBlock, INFINITY);
     std::vector<std::vector<Hit>> hits(count);
     auto offer = [&](int64_t query, int32_t id, float score) {
@@ -52,50 +56,53 @@ class TopK {
       std::nth_element(own.begin(), own.begin() + k_ - 1, own.end());
       own.resize(k_), bars[query] = -std::get<0>(own.back());
     };
+    std::vector<const float*> rows(kRows, copies.data());
     const int64_t end = (part + 1) * table_.height / parts_;
     for (int64_t id = part * table_.height / parts_, ids[kRows], held; id < end;) {
       for (held = 0; held < kRows && id < end; ++id) {
-        if (masks_.height != 1 || masks_.data[id])
-          Load(ids[held] = id, &rows[held * width]), ++held;
+        if (masks_.height == 1 && !masks_.data[id]) continue;
+        ids[held] = id, rows[held] = AsFloats(id, &copies[held * width]), ++held;
       }
       if (count_ > 1) {
-        for (int64_t query = 0; query < count; query += 2 * kLanes) {
+        for (int64_t query = 0; query < count; query += kVectors * kLanes) {
           auto pass = [&](int lane, int row, float x) {
             if (row < held) offer(query + lane, ids[row], x);
           };
-          ScoreTile(rows.data(), &asked[query / kLanes * width], &bars[query], pass);
+          ScoreTile<kVectors>(rows.data(), &asked[query / kLanes * width], &bars[query], pass);
         }
       } else {  // one query would leave most lanes idle
-        for (int64_t row = 0; row < held; ++row) offer(0, ids[row], ScoreAlone(&rows[row * width]));
+        for (int64_t row = 0; row < held; ++row) offer(0, ids[row], ScoreAlone(rows[row]));
       }
     }
     for (int64_t query = 0; query < count; ++query) Merge(first + query, hits[query]);
   }
 
-  void Load(int64_t id, float* to) const {
-    auto put = [to](auto lanes, int64_t at, auto x) { decltype(lanes)::Wide::Store(to, at, x); };
+  const float* AsFloats(int64_t id, float* copy) const {
+    auto put = [=](auto lanes, int64_t at, auto x) { decltype(lanes)::Wide::Store(copy, at, x); };
     if (bits_)
-      return Decode(std::array{std::pair{table_[id], Tail(table_[id + 1])}}, bits_, width_, to);
+      return Decode(std::array{std::pair{table_[id], Tail(table_[id + 1])}}, bits_, width_, copy), copy;
     table_.Prefetch(id + 24);
+    if (table_.type == Type::kFloat32) return table_.floats() + id * width_;
     AlongRow(table_.type, width_, [&](auto v, int64_t at) { put(v, at, v.Load(table_[id], at)); });
+    return copy;
   }
 
-  // Scores `kRows` rows for two vectors of queries, and calls `pass` with those over their bars.
-  template <class Pass>
-  void ScoreTile(const float* rows, const Wide::Floats* asked, const float* bars, Pass pass) const {
-    Wide::Floats sums[2 * kRows] = {};
+  // Scores rows for `kVectors` vectors of queries, and calls `pass` with those over their bars.
+  template <int kVectors, class Pass>
+  void ScoreTile(const float** rows, const Wide::Floats* asked, float* bars, Pass pass) const {
+    Wide::Floats sums[kSums] = {};
     Wide::Ints passed = {}, none = {};  // a bit for each of `sums`
     for (int64_t at = 0, width = width_; at < width; ++at) {
-      for (int i = 0; i < 2 * kRows; ++i)
-        sums[i] += rows[i / 2 * width + at] * asked[i % 2 * width + at];
+      for (int i = 0; i < kSums; ++i)
+        sums[i] += rows[i / kVectors][at] * asked[i % kVectors * width + at];
     }
-    for (int i = 0; i < 2 * kRows; ++i)
-      passed |= ~(sums[i] <= Wide::Load(bars, i % 2 * kLanes)) & 1 << i;
+    for (int i = 0; i < kSums; ++i)
+      passed |= ~(sums[i] <= Wide::Load(bars, i % kVectors * kLanes)) & 1 << i;
     if (!std::memcmp(&passed, &none, sizeof none)) return;
     for (int lane = 0; lane < kLanes; ++lane) {
       for (int left = passed[lane]; left; left &= left - 1) {
         const int i = __builtin_ctz(left);
-        pass(i % 2 * kLanes + lane, i / 2, sums[i][lane]);
+        pass(i % kVectors * kLanes + lane, i / kVectors, sums[i][lane]);
       }
     }
   }
