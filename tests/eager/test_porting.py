@@ -137,3 +137,16 @@ def test_results_of_run():
     assert tape.gradient(loss, w) == 29
     assert not strategy.run(unconnected, x).any()
     assert strategy.reduce(Reduction.SUM, strategy.run(len, x)) == 8
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_activations_keep_their_slopes_at_the_corners(dtype):
+    unguarded = jax.custom_jvp(jax.nn.relu.fun)
+    unguarded.defjvps(lambda slope, *_: slope)
+    slopes = {jax.nn.relu: [0, 0, 1, 1, 1], jax.nn.relu6: [0, 0, 1, 0, 0], unguarded: [1] * 5}
+    for activation, expected in slopes.items():
+        x = tfl.Variable(jnp.array([-1, 0, 1, 6, 7], dtype))
+        with tfl.GradientTape() as tape:
+            y = activation(x)
+        x.assign_sub(2 * x)  # the gradient is that of the value that was read
+        assert tape.gradient(y, x).tolist() == expected

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import lax
@@ -40,6 +40,12 @@ class Gradients:
 Pullback = Callable[[dict[int, Gradient], Flags], Gradients]
 Linearized = tuple[Arrays, Sequence[int], Pullback]  # the outputs, and which are floats
 
+# By custom rule: those that are known not to branch. Uncompiled, each takes as long as twenty ops.
+COMPILED_VJPS: dict[object, Callable[..., Arrays]] = {
+    cast(Any, f).jvp: jax.jit(lambda x, dense, f=f: jax.vjp(f, x)[1](dense[0]))
+    for f in (jax.nn.relu, jax.nn.relu6)
+}
+
 
 class NotDifferentiable(Exception):
     """JAX could not linearize the call, which has not run. The reason is the `__cause__`."""
@@ -59,12 +65,15 @@ def linearize_primitive(
 def linearize_call(call: ArrayFunction, operands: Arrays, followed: Flags) -> Linearized:
     """Uncompiled, for calls that may branch on values or move them between devices."""
     outputs, types, vjp = _vjp(call, operands, followed)
+    return outputs, list(types), dense_pullback(lambda dense: vjp(_with_zeros(dense, types)))
 
+
+def dense_pullback(vjp: Callable[..., Arrays], *residuals: object) -> Pullback:
     def pullback(cotangents: dict[int, Gradient], wanted: Flags) -> Gradients:
         dense = {i: x.to_dense() if is_sparse(x) else x for i, x in cotangents.items()}
-        return Gradients(vjp(_with_zeros(dense, types)), (False,) * len(wanted))
+        return Gradients(vjp(*residuals, dense), (False,) * len(wanted))
 
-    return outputs, list(types), pullback
+    return pullback
 
 
 def as_list(primitive: Primitive, params: Params) -> ArrayFunction:

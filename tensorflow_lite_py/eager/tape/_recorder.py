@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -104,19 +105,20 @@ class Recorder(_tracing.Listener):
             outputs = self._record_all(operands, followed, start, *linearized)
         return outputs if primitive.multiple_results else outputs[0]
 
-    def on_custom_call(self, body: ArrayFunction, call: ArrayFunction, operands: Arrays) -> Arrays:
-        nodes = list(map(self.node_of, operands))
+    def on_custom_call(self, body: ArrayFunction, call: Any, operands: Arrays) -> Arrays:
         if not self.recording:
             with under(self.parent_trace):
                 return list(map(self._unfollowed, call(*operands)))
-        if not any(nodes):
+        is_eager = self.parent_trace is _tracing.EAGER
+        if not any(map(self.node_of, operands)):
             # The rule covers the operands alone, so what the body closes over is recorded plainly.
-            if self.parent_trace is _tracing.EAGER:
-                with under(self):
-                    return body(*operands)
-            with under(_Guard(self)):
-                return call(*operands)
+            with under(self if is_eager else _Guard(self)):
+                return (body if is_eager else call)(*operands)
         followed, start = self._followed_by_any(operands), _backprop.now()
+        if is_eager and (vjp := _pullbacks.COMPILED_VJPS.get(call.keywords["subfuns"][1].f)):
+            with under(self.parent_trace):
+                outputs, pullback = body(*operands), _pullbacks.dense_pullback(vjp, *operands)
+            return self._record_all(operands, followed, start, outputs, [0], pullback)
         unfollowed = list(map(self._unfollowed, operands))
         with under(guard := _Guard(self)):
             linearized = _pullbacks.linearize_call(call, unfollowed, followed)

@@ -231,12 +231,9 @@ class GradientTape:
 
     def _target_node(self, target: _Source) -> Node | None:
         _check_floats(target, "target")
-        recorder = self._recorder
-        return (
-            recorder.watch_cell(cell_of(target))
-            if is_variable(target)
-            else recorder.node_of(target)
-        )
+        if is_variable(target):
+            return self._recorder.watch_cell(cell_of(target))
+        return self._recorder.node_of(target)
 
     def _finish(self, results: list[Any]) -> list[Any]:
         if not self._persistent:
