@@ -86,6 +86,15 @@ def test_a_step_that_uses_indexed_slices(tx):
     ]
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, tfl.row_sparse])
+@pytest.mark.parametrize("height", [100, 4096, 5000])
+def test_indexed_slices_keep_a_small_table_sparse(height, wrap):
+    tx, params = tfl.optimizers.sparse_adagrad(0.1), dict.fromkeys(PARAMS, struct(height, 8))
+    step, *arguments = setup(tx, grad=tfl.value_and_grad, params=params)
+    tables = tfl.explain(wrap(step), *arguments).tables
+    assert [(table.sparse, table.small) for table in tables] == [(True, False)] * 2
+
+
 def test_small_tables_are_dense_but_not_an_error():
     step, *arguments = setup(ADAGRAD, params=PARAMS | {"users": struct(5000, 8)})
     report = tfl.explain(step, *arguments)

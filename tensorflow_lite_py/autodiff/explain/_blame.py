@@ -79,14 +79,9 @@ def _frames(site: Site) -> list[StackFrame]:
     been elsewhere, so only the frames inside it count."""
     frames: list[StackFrame] = []
     for depth, eqn in enumerate(site):
-        own: list[StackFrame] = (
-            list(eqn.source_info.traceback.frames) if eqn.source_info.traceback else []
-        )
+        own: list[StackFrame] = list(getattr(eqn.source_info.traceback, "frames", ()))
         if depth and site[depth - 1].primitive is primitives.jit_p:
-            boundary = next(
-                (i for i, f in enumerate(own) if "trace_to_jaxpr" in f.function_name), None
-            )
-            own = own[:boundary]
+            own = list(itertools.takewhile(lambda x: "trace_to_jaxpr" not in x.function_name, own))
         frames = own + frames
     return frames
 

@@ -26,12 +26,7 @@ _Key = Lineage | tuple[int, ...]  # a table's family or, failing that, its shape
 
 class Costs:
     def __init__(
-        self,
-        inputs: Sequence[Lineage],
-        as_written: Survey,
-        as_run: Survey,
-        lazy: bool,
-        masked: bool,
+        self, inputs: list[Lineage], as_written: Survey, as_run: Survey, lazy: bool, masked: bool
     ) -> None:
         self._lazy, self._masked = lazy, masked
         self._with_inputs = {x.array.family for x in as_written.uses if x.array.inputs}
@@ -67,16 +62,15 @@ class Costs:
         height = max(_rows_in(table.shape, x) for x in reads)
         lookups = [x.use._replace(shape=(min(_rows_in(x.use.shape, x), height),)) for x in reads]
         touched = max((x.slots for x in gradients), default=sum(x.slots for x in lookups))
-        sized = (x for x in lookups + (gradients if dense else []) if isinstance(x.slots, int))
+        sized = (x for x in lookups + gradients if dense and isinstance(x.slots, int))
         small = [x.slots for x in sized if is_cheaper_dense(x.slots, x.shape[0], self._masked)]
         counts = name, min(max([touched, *small]), height), height
         is_weights = dense and table.size < _SMALL_WEIGHTS and all(x.unusual for x in reads)
         if small or is_weights:
             return TableReport(*counts, sparse=False, small=True)
         if dense:
-            return TableReport(
-                *counts, False, False, *blame(self._cause(dense, family), self._lazy)
-            )
+            source, remedy = blame(self._cause(dense, family), self._lazy)
+            return TableReport(*counts, sparse=False, source=source, remedy=remedy)
         slow_writes = bool(writes) and kernels.backend_for().writes_whole_table(table.dtype)
         return TableReport(*counts, sparse=True, slow_writes=slow_writes)
 
@@ -84,11 +78,8 @@ class Costs:
         found: dict[_Key, list[Use]] = defaultdict(list)
         for use in uses:
             if not (keys := {use.array.family} & self._with_inputs):
-                origins = (
-                    x
-                    for _, x in self._origins_of(use)
-                    if math.prod(x.shape) == math.prod(use.shape)
-                )
+                size = math.prod(use.shape)
+                origins = (x for _, x in self._origins_of(use) if math.prod(x.shape) == size)
                 keys = {x.array.family for x in origins} & self._with_inputs
             # A gradient that is returned, not applied, has no tie to its table but the shape.
             for key in keys or ([use.shape] if use.slots else []):

@@ -99,26 +99,17 @@ def _report(traced: Step, lazy: bool, donated: Sequence[bool] | None = None) -> 
         for i, lookups in sorted(found.items())
     ]
     tables = {inputs[i].family for i in found}
-    writes = (x for x in as_run.writes if x.array.inputs)
-    updated = {
-        x.array.family
-        for x in writes
-        if x.site[-1].primitive in kernels.WRITES or x.array.family in tables
-    }
+    writes = ((x.array.family, x.site[-1].primitive) for x in as_run.writes if x.array.inputs)
+    updated = {family for family, op in writes if op in kernels.WRITES or family in tables}
     copied = [
         name
         for name, x, array, given in zip(names, inputs, traced.inputs, donated or (), strict=False)
         if not given and x.family in updated and is_inexact(array)
     ]
     needed = dict(kernels.needed_after_writes(rewritten.jaxpr))
-    reread = [name for i, name in enumerate(names) if i in needed and name not in copied]
-    return ExplainReport(
-        tuple(reports),
-        (*copied, *reread),
-        kernels.backend_for().describe(),
-        lazy,
-        reread=tuple(reread),
-    )
+    reread = tuple(name for i, name in enumerate(names) if i in needed and name not in copied)
+    backend = kernels.backend_for().describe()
+    return ExplainReport(tuple(reports), (*copied, *reread), backend, lazy, reread=reread)
 
 
 def _tables(survey: Survey, inputs: Sequence[jax.Array]) -> dict[int, list[Lookup]]:

@@ -63,6 +63,7 @@ class Lineage:
     made_at: Site = ()
     views: frozenset[int] = frozenset()  # inputs that it only scales, reshapes, slices or repeats
     varies: bool = False  # with any input
+    grouped: bool = False  # it follows from a search for duplicate ids
     _parent: Lineage | None = None
 
     @property
@@ -119,8 +120,10 @@ class Survey:
                 self.work += taken + _uses(here, results, avals_of(eqn.outvars))
                 for result in results:
                     result.views = _views(eqn, operands)
-            for result in (x for x in results if not x.varies):
-                result.varies = any(x.varies for x in operands)
+            grouped = eqn.primitive.name.startswith("tfl_group") or any(x.grouped for x in operands)
+            for result in results:
+                result.varies |= any(x.varies for x in operands)
+                result.grouped |= grouped
             self.uses += _uses(here, results, avals_of(eqn.outvars))
             return results
 
@@ -185,13 +188,11 @@ class Survey:
             return operands
         if op is kernels.sum_rows_p:  # it makes an array, and adds rows to it
             shape, slots = avals_of(eqn.outvars)[0].shape, in_aval(eqn).size
-            self.writes.append(Use(site, made := Lineage(made_at=site), shape, slots))
+            made, merges = Lineage(made_at=site), operands[0].grouped and slots == shape[0]
+            self.writes += [] if merges else [Use(site, made, shape, slots)]  # that is no table
             return [made]
-        is_written = (
-            op in (lax.scatter_add_p, lax.scatter_p)
-            and operands[0].views == operands[0].inputs != frozenset()
-        )
-        if op is lax.scatter_add_p and not (row_access(eqn) or is_written):  # it is left to XLA
+        is_input = operands and operands[0].views == operands[0].inputs != frozenset()
+        if op is lax.scatter_add_p and not (row_access(eqn) or is_input):  # it is left to XLA
             self.work += _uses(site, operands[:1], [in_aval(eqn)])
             return operands[:1]
         if (slots := _slots_of(eqn)) is None or not _shape(in_aval(eqn)):
@@ -281,10 +282,6 @@ def _row_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _result(site: Site, operands: Sequence[Use], aval: ShapedArray) -> Lineage:
-    adds_rows, height = (
-        site[-1].primitive in (lax.concatenate_p, lax.pad_p),
-        _row_axes(_shape(aval)),
-    )
-    return Lineage.of(
-        [x.array for x in operands if adds_rows or _row_axes(x.shape) == height], site
-    )
+    grows, height = site[-1].primitive in (lax.concatenate_p, lax.pad_p), _row_axes(_shape(aval))
+    sources = [x.array for x in operands if grows or _row_axes(x.shape) == height]
+    return Lineage.of(sources, site)
