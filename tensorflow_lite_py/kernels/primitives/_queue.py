@@ -41,6 +41,8 @@ def _queue(homes: jax.Array, devices: int, capacity: int) -> list[jax.Array]:
 
 def _earlier_with_same_home(homes: jax.Array, devices: int) -> jax.Array:
     """Counts in blocks. A sort would do, but takes seconds to compile for a GPU."""
+    if devices == 1:
+        return jnp.cumsum(homes == 0, dtype=jnp.int32) - 1
     blocks = jnp.pad(homes, (0, -len(homes) % _SLOTS_PER_BLOCK)).reshape(-1, _SLOTS_PER_BLOCK)
     within = jnp.tril(blocks[:, :, None] == blocks[:, None], -1).sum(2, jnp.int32)
     where = lax.broadcasted_iota(jnp.int32, blocks.shape, 0), blocks

@@ -20,6 +20,7 @@ from ...fusion._slotwise import width_of
 from ...primitives._ids import in_range
 from ...primitives._lookups import sum_bags_p
 from ...primitives._merge import Term, TermLayout, slot_values, sum_rows_p, terms_of
+from ...primitives._queue import queue
 from ...primitives._rows import gather, picked
 from ..xla import Xla, scatter
 
@@ -58,11 +59,8 @@ class Looping(Xla):
 
     def launch(self, *arrays: jax.Array, jobs: Jobs) -> Arrays:
         pairs = with_operands(jobs, arrays)
-        return [
-            x
-            for job, own in pairs
-            for x in self._in_turns(job, own) or one_by_one(*own, jobs=[job])
-        ]
+        results = (self._in_turns(job, own) or one_by_one(*own, jobs=[job]) for job, own in pairs)
+        return [x for own in results for x in own]
 
     def _is_long(self, slots: jax.Array, tables: Arrays) -> bool:
         is_here = not (self.context.partitioned or self.context.exported)
@@ -75,16 +73,12 @@ class Looping(Xla):
         if not ((program := RowProgram.of(job)) and (written := program.written)):
             return None
         ids, tables = given[program.ids], [given[x] for x in written.values()]
-        others = (
-            {*program.tables, *program.shared} & program.rows,
-            {*program.tables} & program.shared,
-        )
-        if any(others) or len({*written.values()}) < len(written) or not self._is_long(ids, tables):
+        read = {*program.tables}
+        twofold = (read | program.shared) & program.rows or read & program.shared
+        if twofold or len({*written.values()}) < len(written) or not self._is_long(ids, tables):
             return None
         size, is_live = -(-len(ids) // _TURNS), in_range(ids, program.height)
-        places = jnp.where(is_live, jnp.cumsum(is_live, dtype=jnp.int32) - 1, -1)
-        live = jnp.full(_TURNS * size, len(ids), jnp.int32)
-        live = scatter("set", live, places, lax.iota(jnp.int32, len(ids)), live.shape)
+        live, places = queue(jnp.where(is_live, jnp.int32(0), 1), 1, _TURNS * size)
 
         def turn(index: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
             def run(eqn: JaxprEqn, inputs: Arrays) -> Arrays:
