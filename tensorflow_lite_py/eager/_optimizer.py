@@ -113,11 +113,8 @@ class _Step:
         frame, cells = current_frame(), cells_of(variables)
         # Real values keep their sharding, and do not make tfl.function trace a second time.
         traced = frame is not None and any(cell in frame.written for cell in cells)
-        with (
-            contextlib.nullcontext() if traced else eagerly(),
-            placing(_beside(variables)),
-            pinned(cells),
-        ):
+        context = contextlib.nullcontext() if traced else eagerly()
+        with context, placing(_beside(variables)), pinned(cells):
             state = tx.init(dict(zip(names, map(peek, cells), strict=True)))
             leaves, structure = jax.tree.flatten_with_path(state)
             self.structure: PyTreeDef = structure

@@ -38,17 +38,15 @@ def clip_by_value(x: Any, clip_value_min: ArrayLike, clip_value_max: ArrayLike) 
     low, high = _bounds(clip_value_min, clip_value_max, operand.shape, operand.dtype)
     if operand.slices is None:
         return _clip(operand.values, low, high)
-    known_low, known_high = concrete(clip_value_min), concrete(clip_value_max)
-    if (known_low is not None and (known_low > 0).any()) or (
-        known_high is not None and (known_high < 0).any()
-    ):
+    floor, ceiling = concrete(clip_value_min), concrete(clip_value_max)
+    if (floor is not None and (floor > 0).any()) or (ceiling is not None and (ceiling < 0).any()):
         raise ValueError(
             "An IndexedSlices needs clip_value_min <= 0 <= clip_value_max, got "
             f"{clip_value_min} and {clip_value_max}: its untouched rows would change. "
             "Call .to_dense() first."
         )
-    holds_zero = ~((low > 0).any() | (high < 0).any())
-    clipped = _clip_rows(operand.values, operand.align(low), operand.align(high), holds_zero)
+    has_zero = ~((low > 0).any() | (high < 0).any())
+    clipped = _clip_rows(operand.values, operand.align(low), operand.align(high), has_zero)
     return operand.rebuild(clipped)
 
 
@@ -105,12 +103,10 @@ def _bounds(
 ) -> tuple[jax.Array, jax.Array]:
     if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
         raise TypeError(f"x must hold real floats or integers, got {dtype}, which has no order.")
-    bounds = (
-        _bound(low, "clip_value_min", shape, dtype),
-        _bound(high, "clip_value_max", shape, dtype),
-    )
+    floor = _bound(low, "clip_value_min", shape, dtype)
+    ceiling = _bound(high, "clip_value_max", shape, dtype)
     check_order(low, high)
-    return bounds
+    return floor, ceiling
 
 
 def _bound(value: ArrayLike, name: str, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
@@ -156,12 +152,10 @@ def _between(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _clip_rows(
-    rows: jax.Array, low: jax.Array, high: jax.Array, holds_zero: jax.Array
-) -> jax.Array:
+def _clip_rows(rows: jax.Array, low: jax.Array, high: jax.Array, has_zero: jax.Array) -> jax.Array:
     clipped = _clip(rows, low, high)
     if jnp.issubdtype(rows.dtype, jnp.floating):
-        return jnp.where(holds_zero, clipped, jnp.nan)  # no sparse result would be right
+        return jnp.where(has_zero, clipped, jnp.nan)  # no sparse result would be right
     return clipped
 
 

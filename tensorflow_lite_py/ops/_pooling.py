@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._arrays import check_fits, concrete
-from . import _pooling_reductions as reductions
 from ._pooling_boundaries import drawn_boundaries, seeded_boundaries
 from ._pooling_cells import Cuts, Grid
+from ._pooling_reductions import average, maximum
 
 PoolCells = Callable[[jax.Array, Grid], jax.Array]
 
@@ -75,9 +75,7 @@ def fractional_avg_pool(
     (8, 19, 19, 3)
     """
     seeds = _seeds(key, deterministic, seed, seed2)
-    return _pool(
-        reductions.average, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
-    )
+    return _pool(average, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format)
 
 
 def fractional_max_pool(
@@ -109,9 +107,7 @@ def fractional_max_pool(
     ([0, 1, 3, 5], [0, 2, 4])
     """
     seeds = _seeds(key, deterministic, seed, seed2)
-    return _pool(
-        reductions.maximum, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format
-    )
+    return _pool(maximum, x, pooling_ratio, key, seeds, pseudo_random, overlapping, data_format)
 
 
 def _pool(
@@ -132,42 +128,20 @@ def _pool(
     axes = _SPATIAL_AXES[data_format]
     lengths = tuple(images.shape[axis] for axis in axes)
     counts = _cell_counts(pooling_ratio, lengths, data_format)
-    if seeds is None:
-        return _pool_drawn(reduce, images, key, axes, overlapping, counts, pseudo_random)
-    boundaries = seeded_boundaries(*seeds, lengths, counts, pseudo_random)
-    return _pool_at(reduce, images, boundaries, axes, overlapping)
+    layout = lengths, counts, pseudo_random
+    source = key if seeds is None else seeded_boundaries(*seeds, *layout)
+    return _pool_at(reduce, axes, overlapping, None if seeds else layout, images, source)
 
 
-@functools.partial(jax.jit, static_argnames=("reduce", "axes", "overlapping"))
+@functools.partial(jax.jit, static_argnums=range(4))
 def _pool_at(
-    reduce: PoolCells,
-    x: jax.Array,
-    boundaries: Sequence[jax.Array],
-    axes: tuple[int, int],
-    overlapping: bool,
+    reduce: PoolCells, axes: tuple[int, int], overlap: bool, layout: Any, x: jax.Array, source: Any
 ) -> FractionalPool:
-    rows, cols = (
-        Cuts(cuts, x.shape[axis], overlapping) for cuts, axis in zip(boundaries, axes, strict=True)
-    )
-    output = reduce(jnp.moveaxis(x, axes, (1, 2)), Grid(rows, cols))
+    """`source` is the boundaries or, if there is a `layout`, a key to draw them from."""
+    boundaries = drawn_boundaries(source, *layout) if layout else source
+    cuts = (Cuts(own, x.shape[axis], overlap) for own, axis in zip(boundaries, axes, strict=True))
+    output = reduce(jnp.moveaxis(x, axes, (1, 2)), Grid(*cuts))
     return FractionalPool(jnp.moveaxis(output, (1, 2), axes), *boundaries)
-
-
-@functools.partial(
-    jax.jit, static_argnames=("reduce", "axes", "overlapping", "counts", "pseudo_random")
-)
-def _pool_drawn(
-    reduce: PoolCells,
-    x: jax.Array,
-    key: jax.Array,
-    axes: tuple[int, int],
-    overlapping: bool,
-    counts: tuple[int, ...],
-    pseudo_random: bool,
-) -> FractionalPool:
-    lengths = tuple(x.shape[axis] for axis in axes)
-    boundaries = drawn_boundaries(key, lengths, counts, pseudo_random)
-    return _pool_at(reduce, x, boundaries, axes, overlapping)
 
 
 def _as_images(x: ArrayLike, data_format: str) -> jax.Array:
@@ -211,9 +185,7 @@ def _cell_counts(
             )
         ratios = [ratios[axis] for axis in _SPATIAL_AXES[data_format]]
     counts = []
-    for name, length, ratio in zip(
-        ("height", "width"), lengths, (ratios[0], ratios[-1]), strict=True
-    ):
+    for name, length, ratio in ("height", lengths[0], ratios[0]), ("width", lengths[1], ratios[-1]):
         if length == 0:
             raise ValueError(f"x has a {name} of 0. Only its batch and channel axes may be empty.")
         if not 1 <= ratio <= np.float32(length):

@@ -107,12 +107,9 @@ def apply_rows(
     height, slots = len(var), len(ids)
     if slots == 0:
         return var, accum
-    ids, grad = (
-        kernels.usable(kernels.saturate_ids(kernels.unsplit(ids), height), height, padded=False),
-        kernels.unsplit(grad),
-    )
+    ids = kernels.usable(kernels.saturate_ids(kernels.unsplit(ids), height), height, padded=False)
     ids, order = lax.sort((ids, jnp.arange(slots)), num_keys=1)
-    grad = grad[order].astype(summing_dtype(var.dtype, accum.dtype))
+    grad = kernels.unsplit(grad)[order].astype(summing_dtype(var.dtype, accum.dtype))
     groups = kernels.group_ids(ids, height)
     old_sums = kernels.take_rows(accum, ids).real.astype(grad.real.dtype)
     roots = jnp.sqrt(old_sums)

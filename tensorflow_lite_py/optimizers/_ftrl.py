@@ -61,11 +61,9 @@ def ftrl(
     >>> optax.apply_updates(weights, updates).tolist()
     [0.0, 0.5]
     """
-    penalties = {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage, "beta": beta}
-    for name, value in (
-        penalties | {"initial_accumulator_value": initial_accumulator_value}
-    ).items():
+    for name, value in {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage, "beta": beta}.items():
         check_not_negative(value, name)
+    check_not_negative(initial_accumulator_value, "initial_accumulator_value")
     if not callable(learning_rate):
         check_not_negative(learning_rate, "learning_rate")
     if (power := concrete(learning_rate_power)) is not None and not power <= 0:

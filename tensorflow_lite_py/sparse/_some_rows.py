@@ -17,7 +17,7 @@ from jax.core import Atom, ShapedArray
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from .. import kernels
-from .._arrays import promoting, vary_alike
+from .._arrays import Arrays, promoting, vary_alike
 from .._jaxprs import AnyJaxpr, avals_of, opened
 from .._primitives import CALLS, CUSTOM_CALLS, RELABELS
 
@@ -44,12 +44,7 @@ class SomeRows:
     """Evaluates `tall` at `ids`. `short` is the same function, traced with `len(ids)` rows."""
 
     def __init__(
-        self,
-        tall: AnyJaxpr,
-        short: AnyJaxpr,
-        height: int,
-        ids: jax.Array,
-        inputs: Sequence[Any] = (),
+        self, tall: AnyJaxpr, short: AnyJaxpr, height: int, ids: jax.Array, inputs: Arrays = ()
     ) -> None:
         (self.tall, constants), self.short = opened(tall), opened(short)[0]
         self.height, self.ids = height, ids
@@ -145,16 +140,9 @@ class SomeRows:
         high, low = words[..., 0], words[..., 1]
         return high << 32 | low if words.itemsize == 8 else high ^ low
 
-    def _scattered(
-        self,
-        eqn: JaxprEqn,
-        rows: _RowAxis,
-        table: jax.Array,
-        indices: jax.Array,
-        updates: jax.Array,
-    ) -> jax.Array:
+    def _scattered(self, eqn: JaxprEqn, rows: _RowAxis, *operands: jax.Array) -> jax.Array:
         """A write to chosen rows, such as a padding row's zeros. Each row is tried on its own."""
-        numbers = eqn.params["dimension_numbers"]
+        (table, indices, updates), numbers = operands, eqn.params["dimension_numbers"]
         is_row = np.equal(numbers.scatter_dims_to_operand_dims, rows.axis)
         is_slice = rows.axis not in numbers.inserted_window_dims
         is_one_slice_of_rows = indices.shape == (1,) and rows.axis == 0 and is_row.all()

@@ -19,11 +19,8 @@ def table_of(eqn: JaxprEqn) -> ShapedArray | None:
     """The type of the table whose rows the equation reads or writes, if it does."""
     if eqn.primitive is kernels.spread_bags_p:
         return out_aval(eqn)
-    return (
-        in_aval(eqn)
-        if eqn.primitive in (*kernels.READS, *kernels.WRITES) or row_access(eqn)
-        else None
-    )
+    is_by_rows = eqn.primitive in (*kernels.READS, *kernels.WRITES) or row_access(eqn)
+    return in_aval(eqn) if is_by_rows else None
 
 
 def run_plain(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:

@@ -17,11 +17,8 @@ def take_pixels(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
     """
     pixels = jnp.stack(jnp.meshgrid(rows, cols, indexing="ij"), axis=-1)
     layout = jax.typeof(x).sharding
-    pixels = jnp.broadcast_to(
-        pixels,
-        (x.shape[0], *pixels.shape),
-        out_sharding=layout.update(spec=PartitionSpec(layout.spec[0])) if layout.spec[0] else None,
-    )
+    split = layout.update(spec=PartitionSpec(layout.spec[0])) if layout.spec[0] else None
+    pixels = jnp.broadcast_to(pixels, (x.shape[0], *pixels.shape), out_sharding=split)
     dimensions = lax.GatherDimensionNumbers(
         offset_dims=(3,),
         collapsed_slice_dims=(1, 2),
@@ -29,13 +26,8 @@ def take_pixels(x: jax.Array, rows: jax.Array, cols: jax.Array) -> jax.Array:
         operand_batching_dims=(0,),
         start_indices_batching_dims=(0,),
     )
-    return lax.gather(
-        x,
-        pixels,
-        dimensions,
-        (jax.core.min_dim(x.shape[0], 1), 1, 1, x.shape[3]),
-        mode="promise_in_bounds",
-    )
+    window = jax.core.min_dim(x.shape[0], 1), 1, 1, x.shape[3]
+    return lax.gather(x, pixels, dimensions, window, mode="promise_in_bounds")
 
 
 def computed_once(images: jax.Array) -> jax.Array:

@@ -15,9 +15,7 @@ from ._ids import per_row
 from ._kernel import Kernel
 from ._sharding import sharding_of, unsplit
 
-SparsityPattern = Callable[
-    ..., jax.Array
-]  # its result is like a gradient, and nonzero where that reads
+SparsityPattern = Callable[..., jax.Array]  # gives a gradient's like, nonzero where that reads
 
 
 def keep(new: jax.Array, touched: jax.Array, old: jax.Array | None = None) -> jax.Array:

@@ -51,17 +51,11 @@ class Compiled:
             self._add(op, _width(var), self._values[var], buffer=self.results[var])
 
     def encoded(self) -> tuple[object, ...]:
-        instructions = list(self._positions)
-        registers = _allocate(instructions)
-        constants: list[object] = []
-        body: list[object] = []
-        for (op, width, buffer, immediate, operands), own in zip(
-            instructions, registers, strict=True
-        ):
+        registers = _allocate(list(self._positions))
+        constants, body = list[object](), list[object]()
+        for (op, *fields, operands), own in zip(self._positions, registers, strict=True):
             sources = [registers[i] for i in operands] + [0] * (3 - len(operands))
-            (constants if _is_constant(op) else body).append(
-                (op, width, buffer, immediate, own, *sources)
-            )
+            (constants if _is_constant(op) else body).append((op, *fields, own, *sources))
         return self._ids, self._slots, self._height, max(registers) + 1, self._sums, constants, body
 
     def _compile(self, eqn: JaxprEqn) -> int:
