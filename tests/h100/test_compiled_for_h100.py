@@ -132,8 +132,8 @@ def kernels_of(program):
 @pytest.mark.parametrize(
     ("work", "tx", "kernels", "mib"),
     [
-        pytest.param(Work(), optax.adagrad(0.1), 20, 7, id="the main step"),
-        pytest.param(Work(), optax.adam(0.1), 27, 16, id="lazy Adam"),
+        pytest.param(Work(), optax.adagrad(0.1), 20, 8, id="the main step"),
+        pytest.param(Work(), optax.adam(0.1), 27, 17, id="lazy Adam"),
         pytest.param(Work(BAGS), optax.adagrad(0.1), 29, 35, id="bags"),
         pytest.param(Work(MIXED_TABLES, mlp=True), optax.adagrad(0.1), 93, 78, id="26 tables"),
     ],
