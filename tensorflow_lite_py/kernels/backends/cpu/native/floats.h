@@ -151,8 +151,7 @@ class RowSum {
     }
     auto add = [&](auto lanes, int64_t at) { AddColumns<1>(lanes, done + at); };
     if (done < width_) AlongRow(type_, width_ - done, add);
-    count_ = 0;
-    begun_ = true;
+    count_ = 0, begun_ = true;
   }
 
  private:
