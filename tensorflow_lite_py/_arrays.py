@@ -30,11 +30,11 @@ def concrete(value: object) -> np.ndarray | None:
     return np.asarray(value)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Like `np.empty`, but XLA reads it on a CPU without a copy."""
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, skew: int = 0) -> np.ndarray:
+    """On a CPU, XLA borrows an aligned array, and copies one that is 8 bytes askew."""
     size = math.prod(shape) * dtype.itemsize
     room = np.empty(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return room[(skew - room.ctypes.data) % 64 :][:size].view(dtype).reshape(shape)
 
 
 def is_array(value: object) -> bool:

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from ..._arrays import aligned_empty
 from ._boxes import Box, Shape, all_of, box_at, shape_of
 
 Fill = Callable[[Box, np.ndarray], object]  # writes one shard's values
@@ -22,15 +23,8 @@ Fill = Callable[[Box, np.ndarray], object]  # writes one shard's values
 _WORTH_COMPILING = 2**22  # bytes. A smaller shard is filled in NumPy, and then copied.
 
 
-def empty(shape: Shape, dtype: np.dtype, skew: int = 0) -> np.ndarray:
-    """On a CPU, XLA borrows an aligned array, and copies one that is 8 bytes askew."""
-    size = math.prod(shape) * dtype.itemsize
-    room = np.empty(size + 64, np.uint8)
-    return room[(skew - room.ctypes.data) % 64 :][:size].view(dtype).reshape(shape)
-
-
 def in_numpy(box: Box, dtype: np.dtype, fill: Fill, skew: int = 0) -> np.ndarray:
-    fill(box, out := empty(shape_of(box), dtype, skew))
+    fill(box, out := aligned_empty(shape_of(box), dtype, skew))
     return out
 
 
@@ -63,7 +57,7 @@ def in_jax(shape: Shape, dtype: np.dtype, sharding: Any, fill: Fill) -> jax.Arra
 
 def _borrows() -> bool:
     """Whether the default device's arrays lie in the host's memory, and so can use NumPy's."""
-    probe = empty((64,), np.dtype(np.uint8))
+    probe = aligned_empty((64,), np.dtype(np.uint8))
     return np.shares_memory(probe, jax.device_get(jax.device_put(probe)))
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays import aligned_empty
 from ...stores._records import Records
 from ..variables._variable import is_variable
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, all_of, cut, overlap, shape_of, within
-from ._buffers import empty
+from ._buffers import in_numpy
 from ._checksums import share_of, total
 from ._entries import Entries
 from ._folders import steps_in
@@ -88,7 +89,9 @@ def checksum_of_files(saved: Saved) -> int:
     stored = StoredArray(saved, ARRAYS)
 
     def share(block: Box) -> int:
-        return read_box([saved], ARRAYS, stored, block, empty(shape_of(block), stored.dtype))
+        return read_box(
+            [saved], ARRAYS, stored, block, aligned_empty(shape_of(block), stored.dtype)
+        )
 
     blocks = cut(all_of(stored.store.shape), stored.chunk)  # opening it checks all its metadata
     return total(in_threads(share, blocks), saved.version)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._arrays import aligned_empty
 from . import _boxes as boxes
 from . import _manifests as manifests
 from . import _storage as storage
 from ._boxes import Box, chunk_of, cut, shape_of, within
-from ._buffers import empty
 from ._checksums import digest, total, words_of
 from ._folders import MANIFEST
 from ._leaves import Held, plain
@@ -145,7 +145,7 @@ def _difference(held: Held, box: Box, history: list[Saved]) -> _Difference:
     blocks = chunk_of(grid, held.axes, max(4 * boxes.BLOCK // math.prod(held.chunk[:end]), 1))
     results, saved_shares = [], []
     for slab in cut(box, tuple(a * b for a, b in zip(blocks, held.chunk, strict=True))):
-        saved = empty(shape_of(slab[:end]), stored.dtype)
+        saved = aligned_empty(shape_of(slab[:end]), stored.dtype)
         saved_shares.append(read_box(history, plane, stored, slab[:end], saved))
         results += in_threads(compare, cut(slab, held.chunk))
     prints, shares = zip(*results, strict=True)

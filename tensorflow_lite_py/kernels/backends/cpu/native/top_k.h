@@ -79,8 +79,8 @@ class TopK {
 
   const float* AsFloats(int64_t id, float* copy) const {
     auto put = [=](auto lanes, int64_t at, auto x) { decltype(lanes)::Wide::Store(copy, at, x); };
-    if (bits_)
-      return Decode(std::array{std::pair{table_[id], Tail(table_[id + 1])}}, bits_, width_, copy), copy;
+    if (bits_) Decode(std::array{std::pair{table_[id], Tail(table_[id + 1])}}, bits_, width_, copy);
+    if (bits_) return copy;
     table_.Prefetch(id + 24);
     if (table_.type == Type::kFloat32) return table_.floats() + id * width_;
     AlongRow(table_.type, width_, [&](auto v, int64_t at) { put(v, at, v.Load(table_[id], at)); });
