@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from .. import kernels
+from .._arrays import is_inexact
 from .._jaxprs import walk
 
 # The shapes of each cache's tables, by its guard.
@@ -24,7 +25,8 @@ def is_cache(height: int) -> bool:
 
 def check_row_by_row(flat: ClosedJaxpr, inputs: Sequence[Any]) -> None:
     """Refuses to update a cache by a sum over its rows. A `None` among `inputs` is no cache."""
-    shapes = {shape for own in CACHES.values() for shape in own}
+    # A vector could also be a batch's labels, so it counts only in a cache that has no matrix.
+    shapes = {x for own in CACHES.values() for x in own if x[1:] or max(map(len, own)) == 1}
 
     def is_tall(aval: Any) -> bool:
         return any(shape[0] in getattr(aval, "shape", ()) for shape in shapes)
@@ -36,7 +38,7 @@ def check_row_by_row(flat: ClosedJaxpr, inputs: Sequence[Any]) -> None:
         is_sum = kind == _TABLE and ("axes" in eqn.params or eqn.primitive is lax.dot_general_p)
         return [_WHOLE if is_sum and not is_tall(x.aval) else kind for x in eqn.outvars]
 
-    kinds = [_TABLE if getattr(x, "shape", None) in shapes else _APART for x in inputs]
+    kinds = [_TABLE if is_inexact(x) and x.shape in shapes else _APART for x in inputs]
     for kind, aval in zip(walk(flat, kinds, step, lambda *_: _APART), flat.out_avals, strict=True):
         if kind == _WHOLE and getattr(aval, "shape", None) in shapes:
             raise ValueError(
