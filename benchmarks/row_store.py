@@ -106,6 +106,7 @@ def on_disk(keys: int) -> Result:
     work, times = main_step(keys, True), {}
     with tempfile.TemporaryDirectory(dir=".") as folder:
         stores = Stores(work, 25_000, Path(folder))
+        os.sync()
         timed = stores.contender(work, 64)
         files = [store._host.records._file for store in stores.stores]
         for name in "in the page cache", "from the disk":

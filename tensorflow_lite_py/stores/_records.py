@@ -16,6 +16,7 @@ from .._arrays import aligned_empty
 Rows = Sequence[np.ndarray]  # some rows of each table
 
 _HAS_HUGE_PAGES, _HUGE_PAGE = Path("/sys/kernel/mm/transparent_hugepage").exists(), 2**21
+_PIECE = 2**14  # bytes. A longer write is cached as one unit, which slows each later write to it.
 
 
 class Records:
@@ -133,12 +134,12 @@ class OnDisk(Records):
         runs = np.stack([places[firsts], firsts, np.diff(firsts, append=len(places))])
         offsets, starts, sizes = (runs * self._size).tolist()
         if hasattr(os, "posix_fadvise"):  # the disk then reads all pages at once; writes read too
-            for at, size in zip(offsets, np.minimum(sizes, 2**16).tolist(), strict=True):
+            for at, size in zip(offsets, sizes, strict=True):
                 os.posix_fadvise(self._file, at, size, os.POSIX_FADV_WILLNEED)
         data = records.ravel().view(np.uint8).data
         for at, start, size in zip(offsets, starts, sizes, strict=True):
             while size:
-                done = call(self._file, [data[start : start + size]], at)
+                done = call(self._file, [data[start : start + min(size, _PIECE)]], at)
                 at, start, size = at + done, start + done, size - done
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .. import kernels
-from .._arrays import Arrays, PyTree, is_compiling
+from .._arrays import Arrays, PyTree
 from ..optimizers._rounding import with_numbered_rows
 from ._records import Rows
 
@@ -57,9 +57,7 @@ class CacheLayout:
                 )
 
     def tables_of(self, cache: PyTree) -> list[jax.Array]:
-        leaves = jax.tree.leaves(cache)
-        if is_compiling():
-            raise TypeError("A RowStore works on the host. Call it between steps, outside jit.")
+        _check_on_host(leaves := jax.tree.leaves(cache))
         if _types(leaves) != self._types:
             raise ValueError(
                 f"cache must be like the tree from init(), whose arrays are {self._types}, but has "
@@ -116,7 +114,8 @@ def transfer_size(count: int) -> int:
 
 def take(tables: Arrays, slots: np.ndarray) -> list[np.ndarray]:
     ids = _padded(slots.astype(np.int32), transfer_size(len(slots)), 0)
-    return [np.asarray(x)[: len(slots)] for x in _take(tables, ids)]
+    _check_on_host(rows := _take(tables, ids))
+    return [np.asarray(x)[: len(slots)] for x in rows]
 
 
 def put(tables: Arrays, slots: np.ndarray, rows: Rows | Arrays) -> list[jax.Array]:
@@ -134,6 +133,11 @@ def _take(tables: Arrays, ids: jax.Array) -> list[jax.Array]:
 @kernels.fuse
 def _put(tables: Arrays, ids: jax.Array, rows: Arrays) -> list[jax.Array]:
     return [kernels.set_rows(x, ids, own) for x, own in zip(tables, rows, strict=True)]
+
+
+def _check_on_host(arrays: list[Any]) -> None:
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        raise TypeError("A RowStore works on the host. Call it between steps, outside jit.")
 
 
 def _padded(values: np.ndarray, size: int, fill: int) -> np.ndarray:
