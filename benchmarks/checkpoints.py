@@ -126,10 +126,9 @@ def measure(gigabytes: int, root: Path) -> list[Result]:
 
     saves = {
         OURS: Contender(trainer.save, partial(trainer.clear, OURS)),
-        "tfl, the pause with wait=False": Contender(trainer.pause, partial(trainer.clear, OURS)),
         "np.save, fsync": Contender(trainer.save_by_numpy, partial(trainer.clear, "numpy")),
     }
-    results = [timed(f"Full save, {gigabytes} GB", saves)]
+    results = [timed(f"Full save, {gigabytes} GB", saves, rounds=5 if is_small else 3)]
     first = tfl.latest_checkpoint(run)
     increments = {
         OURS: Contender(partial(trainer.save, incremental=True), trainer.change_a_hundredth)
@@ -163,6 +162,15 @@ def measure(gigabytes: int, root: Path) -> list[Result]:
         for path in files_in(root):
             path.read_bytes()
         results += [timed(f"Restore from the page cache, {gigabytes} GB", warm)]
+    server.state = None
+    # Last, because the copy's memory is kept, and would compete with NumPy's page cache.
+    trainer = Trainer(root, trainer.rows)
+    pause = {OURS: Contender(trainer.pause, partial(trainer.clear, OURS))}
+    results += [
+        timed(f"The first pause with wait=False, {gigabytes} GB", pause, rounds=1, warm_up=0)
+    ]
+    results += [timed(f"Later pauses, {gigabytes} GB", pause, rounds=3, warm_up=0)]
+    trainer.settle()
     for name, count in shares.items():
         print(f"{name}: {count / size:.2%} of the state")
     return results

@@ -41,8 +41,7 @@ def in_jax(shape: Shape, dtype: np.dtype, sharding: Any, fill: Fill) -> jax.Arra
                 array = _unwritten(shape_of(box), dtype).block_until_ready()
         address = array.unsafe_buffer_pointer()
         if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy does, since small pages are slow to take
-            pages = ctypes.c_void_p(address - address % mmap.PAGESIZE), ctypes.c_size_t(size)
-            ctypes.CDLL(None).madvise(*pages, mmap.MADV_HUGEPAGE)
+            advise(address, size, mmap.MADV_HUGEPAGE)
         memory = (ctypes.c_char * size).from_address(address)  # nothing else has seen it yet
         fill(box, np.frombuffer(memoryview(memory), dtype).reshape(shape_of(box)))
         return array
@@ -65,3 +64,10 @@ def _borrows() -> bool:
 def _unwritten(shape: Shape, dtype: np.dtype) -> jax.Array:
     """`jnp.empty` would write zeros, and so take the pages before they could be made huge."""
     return buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(shape, dtype))()
+
+
+def advise(address: int, size: int, advice: int) -> None:
+    """About the pages that lie wholly within that memory."""
+    start, stop = address + -address % mmap.PAGESIZE, address + size
+    if (size := stop - stop % mmap.PAGESIZE - start) > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)

@@ -14,6 +14,7 @@ from ..variables._cell import locked
 from ..variables._variable import assign_all, cell_of, cells_of, is_variable
 from . import _background as background
 from . import _commits as commits
+from . import _copies as copies
 from . import _errors as errors
 from . import _folders as folders
 from . import _following as following
@@ -87,8 +88,8 @@ def save_checkpoint(
             commit.run(write)
             rest = [commit.note_return]
         else:
-            values = [x.copy() for x in values]
-            rest = [lambda: commit.run(write), commit.note_return]
+            values, memory = copies.copied(values)
+            rest = [lambda: commit.run(write), commit.note_return, lambda: copies.release(memory)]
     if not wait:
         return background.start(path, *rest)
     commit.note_return()

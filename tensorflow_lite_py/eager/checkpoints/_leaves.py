@@ -90,11 +90,6 @@ class Held(NamedTuple):
         blocks = cut(box, self.chunk) if all(box) else []
         in_threads(lambda x: np.copyto(out[within(box, x)], self.read(box, x)), blocks)
 
-    def copy(self) -> "Held":
-        """One that no step can donate or change."""
-        shards = {box: in_numpy(box, self.dtype, self.copy_shard) for box in self.shards}
-        return self._replace(shards=shards)
-
 
 def plain(block: np.ndarray) -> np.ndarray:
     """With one pattern of bits for each value, as TensorStore gives it back."""

@@ -41,6 +41,17 @@ def test_training_goes_on_in_place_and_does_not_reach_the_checkpoint(tmp_path, g
         tfl.save_checkpoint(tmp_path, 1, 0.0, wait=False)
 
 
+def test_saves_that_share_their_memory_each_hold_their_own_step(tmp_path):
+    def state(step):
+        return [np.full(5, step, np.int8), jnp.full((3000, 7), step + 0.5), np.zeros(0), step]
+
+    for step in range(4):
+        tfl.save_checkpoint(tmp_path, step, state(step), wait=False)
+    for step in range(4):
+        restored = tfl.restore_checkpoint(tmp_path, state(9), step)
+        assert all(map(np.array_equal, restored, state(step)))
+
+
 @pytest.mark.parametrize("is_asked", [False, True])
 def test_a_failure_is_raised_once_by_its_result_or_by_the_next_save(
     tmp_path, monkeypatch, is_asked
