@@ -14,7 +14,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from ._manifests import Saved
 
 ARRAYS, PRINTS = "arrays", "prints"
 _LARGE = 3 * 2**20  # bytes: a full chunk of a table, and no patch of one
+_MOST_CACHED = 2**30  # bytes. A smaller array stays in the page cache once read, for other readers.
 
 
 def tensorstore() -> ModuleType:
@@ -83,8 +84,14 @@ def _write(path: Path, data: Any, start: int = 0, size: int = 0) -> None:
             file.truncate(size)
         if len(data) > _LARGE or jax.process_index():
             flush(path)
-        if len(data) > _LARGE and hasattr(os, "posix_fadvise"):  # or the cache fills the memory
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if len(data) > _LARGE:
+            _uncache(file)
+
+
+def _uncache(file: IO[bytes]) -> None:
+    """Taking fresh pages for a whole state can be slower than the disk."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _bytes_of(values: np.ndarray) -> memoryview:
@@ -129,6 +136,8 @@ class StoredArray:
             with (self._path / place_of(block, self.chunk)[0]).open("rb") as file:
                 if file.readinto(_bytes_of(out)) != out.nbytes:
                     raise ValueError(f"{file.name} is cut short")
+                if math.prod(self.shape) * self.dtype.itemsize > _MOST_CACHED:
+                    _uncache(file)
         else:
             source = self.store[within(all_of(self.shape), block)]
             tensorstore().array(out, copy=False, write=True).write(source).result()
