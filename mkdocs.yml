@@ -52,18 +52,18 @@ nav:
   - How-to:
       - flax.md
       - Keras: keras.md
-      - Many devices: distribution.md
-      - Serving: serving.md
-      - From TensorFlow: migration.md
       - Raw ids: raw-ids.md
+      - eager-checkpoints.md
+      - Serving: serving.md
       - row-store.md
+      - Many devices: distribution.md
+      - From TensorFlow: migration.md
       - Your own ratings: recommender.md
   - Concepts:
       - row-sparse.md
       - sparse-gradients.md
       - optimizers.md
       - eager.md
-      - eager-checkpoints.md
       - replicas.md
       - sampling.md
       - retrieval.md

@@ -33,8 +33,8 @@ class RowStore:
     were fetched for it. One that moves others, as dense Adam does, makes the next call raise.
 
     Args:
-        init: `init(height, key)` makes the tables and their optimizer's state, as any pytree. A new
-            key gets the rows of `init(1, key)`, for a random key that follows from it and `seed`.
+        init: `init(height, key)` makes the tables and their optimizer's state, as a pytree of
+            arrays. A new key gets the rows of `init(1, key)`, where `key` is its own, by `seed`.
         cache_rows: the cache's height, which is also the most distinct keys in a batch.
         folder: where to keep the rows that are not cached, and by default in memory. It is working
             space, which one store has at a time. Only a checkpoint outlasts the store.

@@ -5,6 +5,7 @@ from functools import partial, reduce
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .. import kernels
@@ -24,7 +25,7 @@ class CacheLayout:
         def make(height: int, seed: jax.Array, *words: jax.Array) -> PyTree:
             key = jax.random.wrap_key_data(seed, impl="threefry2x32")  # others vary under `vmap`
             key = reduce(jax.random.fold_in, words, key)
-            numbers = jax.numpy.full(height, jax.random.key_data(key)[0])
+            numbers = jnp.full(height, jax.random.key_data(key)[0])
             return with_numbered_rows(init(height, key), numbers)
 
         def draw(seed: jax.Array, key: jax.Array) -> list[jax.Array]:
@@ -81,7 +82,7 @@ class CacheLayout:
         if len(leaves) != len(self._types) or list(map(np.shape, self._among(leaves))) != expected:
             raise ValueError(f"rows must be a tree like read's, with tables of shapes {expected}.")
         pairs = zip(self._among(leaves), self.row, strict=True)
-        return [np.asarray(x, y.dtype).reshape(-1, *y.shape) for x, y in pairs]
+        return [_cast(np.asarray(x), y.dtype).reshape(-1, *y.shape) for x, y in pairs]
 
     def with_tables(self, tree: PyTree, tables: Any, other: Callable = lambda x: x) -> PyTree:
         leaves, new = jax.tree.leaves(tree), dict(zip(self._chosen, tables, strict=True))
@@ -132,7 +133,14 @@ def _take(tables: Arrays, ids: jax.Array) -> list[jax.Array]:
 @jax.jit(donate_argnums=0)
 @kernels.fuse
 def _put(tables: Arrays, ids: jax.Array, rows: Arrays) -> list[jax.Array]:
-    return [kernels.set_rows(x, ids, own) for x, own in zip(tables, rows, strict=True)]
+    return [kernels.set_rows(x, ids, jnp.asarray(y)) for x, y in zip(tables, rows, strict=True)]
+
+
+def _cast(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    cast = rows.astype(dtype, copy=False)
+    if dtype.kind in "biu" and (cast != rows).any():
+        raise ValueError(f"rows holds {rows[cast != rows][0]}, which its table of {dtype} cannot.")
+    return cast
 
 
 def _check_on_host(arrays: list[Any]) -> None:

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
 from collections import Counter
 from functools import cache as memoized
@@ -22,6 +23,7 @@ from hypothesis import strategies as st
 
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.autodiff._caches import CACHES
+from tensorflow_lite_py.stores._records import Records
 from tests.support import assert_close, import_nnx
 
 EVERY_KEY = tfl.id_keys([f"key {i}" for i in range(150)])
@@ -161,6 +163,23 @@ def test_many_keys_keep_their_rows_as_the_store_grows():
     distinct, expected = np.unique(words, return_counts=True)
     assert counts(store, cache, distinct) == expected.tolist()
     assert len(store) == len(distinct) and store.hits + store.misses == words.size
+
+
+def test_prefetch_reads_in_the_background_and_only_once(monkeypatch):
+    store, cache = counter(3)
+    cache = count(store, count(store, cache, ["a", "b"]), ["c", "d"])
+    read, may_read, readers = Records.read, threading.Event(), []
+
+    def slow_read(*args):
+        readers.append(threading.current_thread())
+        return may_read.wait(60) and read(*args)
+
+    monkeypatch.setattr(Records, "read", slow_read)
+    store.prefetch(tfl.id_keys(["a"]))
+    may_read.set()
+    cache = count(store, cache, ["a"])
+    assert len(readers) == 1 and threading.current_thread() not in readers
+    assert counts(store, cache, list("abcd")) == [2, 1, 1, 1]
 
 
 def test_a_key_in_use_stays_cached_and_counts_as_a_hit():
@@ -357,6 +376,16 @@ def test_a_full_disk_raises_and_loses_nothing(tmp_path):
 def test_an_init_that_cannot_make_a_keys_rows_raises(init, message):
     with pytest.raises(ValueError, match=message):
         tfl.RowStore(init, 8).init()
+
+
+def test_it_runs_without_jit_and_cuts_no_integer():
+    store, keys = tfl.RowStore(lambda n, key: jnp.zeros(n, int), 2), tfl.id_keys(["a"])
+    with jax.disable_jit():
+        cache = count(store, store.write(store.init(), keys, np.array([6.0])), ["a"])
+    for wrong in 2**40, 0.5:
+        with pytest.raises(ValueError, match=f"holds {wrong}"):
+            store.write(cache, keys, np.array([wrong]))
+    assert counts(store, cache, ["a"]) == [7]
 
 
 def test_misuse_names_its_fix(tmp_path):
