@@ -17,7 +17,7 @@ from .sparse._lookup import embedding_bag, embedding_lookup
 from .sparse._quantized import QuantizedTable, quantize_table
 from .sparse._reset import reset_rows
 from .sparse._vocabulary import Vocabulary, VocabularyState
-from .stores._row_store import RowStore
+from .stores._row_store import RowStore, RowStoreContents
 
 try:
     from .eager._get_variable import get_variable
@@ -46,6 +46,7 @@ __all__ = [
     "QuantizedTable",
     "Reuse",
     "RowStore",
+    "RowStoreContents",
     "StreamingMetric",
     "TableReport",
     "Variable",

@@ -34,8 +34,14 @@ class StochasticRoundingState(NamedTuple):
     inner_state: PyTree
 
 
-class _KeyedState(NamedTuple):
-    """For tables whose rows change places. A row's draws follow a number that moves with it."""
+class KeyedRoundingState(NamedTuple):
+    """The state of `stochastic_rounding` in a `RowStore`'s cache, whose rows change places.
+
+    Attributes:
+        step: as in `StochasticRoundingState`.
+        inner_state: likewise.
+        row_numbers: one for each row, which moves with it and decides its draws.
+    """
 
     step: jax.Array
     inner_state: PyTree
@@ -49,7 +55,9 @@ def with_numbered_rows(tree: PyTree, numbers: jax.Array) -> PyTree:
         return isinstance(x, StochasticRoundingState)
 
     return jax.tree.map(
-        lambda x: _KeyedState._make((*x, numbers)) if is_state(x) else x, tree, is_leaf=is_state
+        lambda x: KeyedRoundingState._make((*x, numbers)) if is_state(x) else x,
+        tree,
+        is_leaf=is_state,
     )
 
 

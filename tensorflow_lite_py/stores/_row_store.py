@@ -160,13 +160,13 @@ class RowStore:
         for part in parts(len(self), as_size(size, "size", MAX_HEIGHT)):
             yield (keys := as_words(self._host.index.keys[part])), self.read(cache, keys)
 
-    def contents(self, cache: PyTree) -> "Contents":
+    def contents(self, cache: PyTree) -> "RowStoreContents":
         """Stands for the store and its cache in a checkpoint's state, at any `cache_rows`.
 
         `restore_checkpoint` replaces all that the store holds, and deletes the cache's tables.
         Its result has a new cache in this object's place.
         """
-        return Contents(self, cache)
+        return RowStoreContents(self, cache)
 
     def close(self) -> None:
         """Frees the rows, and the folder. So does leaving a `with` block."""
@@ -237,14 +237,19 @@ def _shaped_like(keys: PyTree, ids: np.ndarray) -> PyTree:
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
-    """A store as a checkpoint sees it. docs/row-store.md gives the format."""
+class RowStoreContents:
+    """What `RowStore.contents` gives. It copies nothing until it is saved.
+
+    Attributes:
+        store: has the rows that are not cached.
+        cache: has the others.
+    """
 
     store: RowStore
     cache: PyTree
 
     @jax.transfer_guard("allow")
-    def to_save(self) -> dict[str, Any]:
+    def _to_save(self) -> dict[str, Any]:
         store, host = self.store, self.store._settled()
         tables, changed = store._layout.tables_of(self.cache), host.slots.changed()
         for part in parts(len(changed) + 1, max(_BLOCK_BYTES // store._layout.row_bytes, 1)):
@@ -252,12 +257,12 @@ class Contents:
         host.slots.note_written()
         return self._entries(host.records, host.index.keys[: host.records.shape[0]])
 
-    def to_restore(self, height: int) -> dict[str, Any]:
+    def _to_restore(self, height: int) -> dict[str, Any]:
         (records := self.store._new_records()).reserve(height)
         return self._entries(records, np.empty(height, np.uint64))
 
     @jax.transfer_guard("allow")
-    def restored(self, entries: dict[str, Any]) -> PyTree:
+    def _restored(self, entries: dict[str, Any]) -> PyTree:
         store, keys = self.store, entries["keys"]
         tables = store._layout.renewed(self.cache)
         store._start(entries["records"], keys[keys != PADDING], entries["seed"])

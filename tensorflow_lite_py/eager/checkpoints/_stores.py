@@ -7,7 +7,7 @@ import jax
 
 from ..._arrays import PyTree
 from ...autodiff._caches import CACHES
-from ...stores._row_store import Contents, RowStore
+from ...stores._row_store import RowStore, RowStoreContents
 from .._names import joined, path_name
 from ..variables._variable import is_variable
 from ._manifests import Saved
@@ -20,28 +20,28 @@ def to_save(state: PyTree) -> PyTree:
             "state holds a RowStore's cache, which has only some of its rows. Put "
             "store.contents(cache) in its place."
         )
-    return _replaced(lambda _, x, __: x.to_save(), state, state)
+    return _replaced(lambda _, x, __: x._to_save(), state, state)
 
 
 def to_restore(state: PyTree, saved: dict[str, Saved]) -> PyTree:
-    def blank(name: str, contents: Contents, _: Any) -> dict[str, Any]:
+    def blank(name: str, contents: RowStoreContents, _: Any) -> dict[str, Any]:
         keys = saved.get(joined(name, "keys"))  # if it is missing, the names will not match
-        return contents.to_restore(keys.shape[0] if keys and keys.shape else 0)
+        return contents._to_restore(keys.shape[0] if keys and keys.shape else 0)
 
     return _replaced(blank, state, state)
 
 
 def restored(state: PyTree, values: PyTree) -> PyTree:
-    return _replaced(lambda _, x, own: x.restored(own), state, values)
+    return _replaced(lambda _, x, own: x._restored(own), state, values)
 
 
 def _replaced(change: Callable[..., Any], state: PyTree, values: PyTree) -> PyTree:
     def visit(path: Any, leaf: Any, value: Any) -> Any:
-        return change(path_name(path), leaf, value) if isinstance(leaf, Contents) else value
+        return change(path_name(path), leaf, value) if isinstance(leaf, RowStoreContents) else value
 
     kinds = set(map(type, jax.tree.leaves(state, is_variable)))
     if RowStore in kinds:
         raise TypeError("state holds a RowStore. Put store.contents(cache) in its place.")
-    if Contents not in kinds:
+    if RowStoreContents not in kinds:
         return values
     return jax.tree.map_with_path(visit, state, values, is_leaf=is_variable)
