@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from .. import kernels
 from .._arrays import is_inexact
 from .._jaxprs import walk
+from ..sparse._indexed_slices import is_sparse
 
 # The shapes of each cache's tables, by its guard.
 CACHES: WeakKeyDictionary[Any, list[tuple[int, ...]]] = WeakKeyDictionary()
@@ -24,7 +25,7 @@ def is_cache(height: int) -> bool:
 
 
 def check_row_by_row(flat: ClosedJaxpr, inputs: Sequence[Any]) -> None:
-    """Refuses to update a cache by a sum over its rows. A `None` among `inputs` is no cache."""
+    """Refuses to update a cache by a sum over its rows."""
     # A vector could also be a batch's labels, so it counts only in a cache that has no matrix.
     shapes = {x for own in CACHES.values() for x in own if x[1:] or max(map(len, own)) == 1}
 
@@ -38,7 +39,8 @@ def check_row_by_row(flat: ClosedJaxpr, inputs: Sequence[Any]) -> None:
         is_sum = kind == _TABLE and ("axes" in eqn.params or eqn.primitive is lax.dot_general_p)
         return [_WHOLE if is_sum and not is_tall(x.aval) else kind for x in eqn.outvars]
 
-    kinds = [_TABLE if is_inexact(x) and x.shape in shapes else _APART for x in inputs]
+    are_tables = (is_inexact(x) and not is_sparse(x) and x.shape in shapes for x in inputs)
+    kinds = [_TABLE if is_table else _APART for is_table in are_tables]
     for kind, aval in zip(walk(flat, kinds, step, lambda *_: _APART), flat.out_avals, strict=True):
         if kind == _WHOLE and getattr(aval, "shape", None) in shapes:
             raise ValueError(

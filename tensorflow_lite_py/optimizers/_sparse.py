@@ -65,8 +65,7 @@ def sparse(inner: optax.GradientTransformation) -> optax.GradientTransformationE
         traced = trace(dense_update, *jax.tree.unflatten(structure, as_dense))
         arguments = [x for x in leaves if is_sparse(x) or is_array(x)]
         if CACHES:
-            given = [None if is_sparse(x) else x for x in arguments]
-            check_row_by_row(flattened(traced.jaxpr), given)
+            check_row_by_row(flattened(traced.jaxpr), arguments)
         jaxpr = with_masks(traced.jaxpr, arguments)
         return traced.rebuild(rewrite(jaxpr, arguments, may_be_sparse=may_be_sparse))
 

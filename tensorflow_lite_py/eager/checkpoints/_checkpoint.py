@@ -148,7 +148,8 @@ def restore_checkpoint(
     with errors.reading(path := root / str(number), team):
         manifest = team.first(lambda: manifests.load(path))
         saved, trains = manifest.entries, dict(manifest.facts.get("trains", {}))
-    entries = entries_of(spread := stores.to_restore(state, saved))
+    if (spread := stores.to_restore(state, saved)) is not state:  # now with the stores' heights
+        entries = entries_of(spread)
     check_match(saved, entries, path, partial)
     check_same_training(trains, trained_by(state, entries))
     variables = {name: x for name, x in entries.items() if is_variable(x)}
