@@ -81,14 +81,12 @@ class Sums {
   void Prepare() {
     const int64_t width = terms_[0].rows.width;
     if (width <= 4 || (width <= 16 && count_ <= kCachedRows)) return SumAll(width);
-    first_.assign(count_, -1);
+    first_.assign(count_ + 1, -1);  // the last chain is of padding
     next_.reset(new int32_t[owners_.height]);
     const int32_t *owners = owners_.ints(), count = count_;
     int32_t *first = first_.data(), *next = next_.get();
     for (int64_t slot = owners_.height - 1; slot >= 0; --slot) {
-      if (int32_t owner = owners[slot]; 0 <= owner && owner < count) {
-        next[slot] = std::exchange(first[owner], slot);
-      }
+      next[slot] = std::exchange(first[std::min<uint32_t>(owners[slot], count)], slot);
     }
   }
 

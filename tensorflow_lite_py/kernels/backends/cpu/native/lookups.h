@@ -61,18 +61,20 @@ class Bags {
   void Run(Range range) const {
     const Rows table = table_;
     const int32_t* ids = ids_.ints();
-    const int64_t bag_width = ids_.width, end = range.end * bag_width, ahead = RowsAhead(table);
+    // Padding is put aside first, because a branch on it would be guessed wrong half the time.
+    std::vector<int64_t> live((range.end - range.begin) * ids_.width + 1);
+    int64_t count = 0, next = 0, ahead = RowsAhead(table);
+    for (int64_t i = range.begin * ids_.width, end = range.end * ids_.width; i <= end; ++i) {
+      live[count] = i, count += i < end && ids[i] != table.height;
+    }
     for (int64_t bag = range.begin; bag < range.end; ++bag) {
       float* sums = out_.floats() + bag * table.width;
       RowSum sum(table.type, sums, table.width);
       bool has_wrong_id = false;
-      for (int64_t i = bag * bag_width; i < (bag + 1) * bag_width; ++i) {
-        if (i + ahead < end) table.Prefetch(ids[i + ahead]);
-        if (table.Holds(ids[i])) {
-          sum.Add(table[ids[i]], weights_ ? weights_.floats()[i] : 1.0f);
-        } else {
-          has_wrong_id |= ids[i] != table.height;
-        }
+      for (int64_t i, end = (bag + 1) * ids_.width; (i = live[next]) < end; ++next) {
+        if (next + ahead < count) table.Prefetch(ids[live[next + ahead]]);
+        has_wrong_id |= !table.Holds(ids[i]);
+        if (!has_wrong_id) sum.Add(table[ids[i]], weights_ ? weights_.floats()[i] : 1.0f);
       }
       sum.Finish();
       if (has_wrong_id) std::fill_n(sums, table.width, NAN);
