@@ -9,12 +9,13 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from benchmarks import jax_steps
-from benchmarks.harness import OURS, Result, cpu_peer, in_processes, race, report
+from benchmarks.harness import OURS, WRAPPED, Result, cpu_peer, in_processes, race, report
 from benchmarks.training import IDS
 from benchmarks.work import LEARNING_RATE, MIXED_TABLES, Work
 
@@ -23,15 +24,13 @@ Step = Callable[[int], float]
 SPLIT_FROM = 100_000  # rows; smaller tables are whole in each process
 
 
-def in_jax(kind: AxisType, work: Work, index: int, count: int, address: str) -> Step:
+def in_jax(kind: AxisType, wrap: bool, work: Work, index: int, count: int, address: str) -> Step:
     if count > 1:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(address, count, index, **options)
-    mesh, tx = (
-        jax.make_mesh((count,), ("i",), (kind,)),
-        tfl.optimizers.sparse_adagrad(LEARNING_RATE),
-    )
+    mesh = jax.make_mesh((count,), ("i",), (kind,))
+    tx = (optax.adagrad if wrap else tfl.optimizers.sparse_adagrad)(LEARNING_RATE)
 
     def placed(x: np.ndarray, is_split: bool) -> jax.Array:
         sharding = NamedSharding(mesh, P("i") if is_split and count > 1 else P())
@@ -41,7 +40,8 @@ def in_jax(kind: AxisType, work: Work, index: int, count: int, address: str) -> 
     tables = [placed(x, len(x) >= SPLIT_FROM) for x in work.initial_tables()]
     params = tables, [placed(x, False) for x in work.initial_mlp()]
     state = tx.init(params)
-    step = jax.jit(jax_steps.make_step(work, tfl.value_and_grad, tx), donate_argnums=(0, 1))
+    step = jax_steps.make_step(work, (jax if wrap else tfl).value_and_grad, tx)
+    step = jax.jit(tfl.row_sparse(step, strict=True) if wrap else step, donate_argnums=(0, 1))
     batches = [[placed(ids, True) for ids in work.ids(call)] for call in range(32)]
 
     def run(call: int) -> float:
@@ -100,8 +100,9 @@ def in_torchrec(work: Work, index: int, count: int, address: str) -> Step:
 
 
 BUILDERS = {
-    OURS: partial(in_jax, AxisType.Explicit),
-    f"{OURS}, automatic axes": partial(in_jax, AxisType.Auto),
+    WRAPPED: partial(in_jax, AxisType.Explicit, True),
+    f"{WRAPPED}, automatic axes": partial(in_jax, AxisType.Auto, True),
+    f"{OURS}.grad": partial(in_jax, AxisType.Explicit, False),
     "TorchRec": in_torchrec,
 }
 
@@ -113,10 +114,12 @@ def scale_out(ids: str) -> Result:
         return [[__name__, name, ids, address, i, count, first_core + i] for i in range(count)]
 
     entrants = {
-        f"{OURS}, one": commands(OURS, 1),
-        f"{OURS}, two that never talk": commands(OURS, 1) + commands(OURS, 1, first_core=1),
-        f"{OURS}, two": commands(OURS, 2),
-        f"{OURS}, two, automatic axes": commands(f"{OURS}, automatic axes", 2),
+        f"{WRAPPED}, one": commands(WRAPPED, 1),
+        f"{WRAPPED}, two that never talk": commands(WRAPPED, 1) + commands(WRAPPED, 1, 1),
+        f"{WRAPPED}, two": commands(WRAPPED, 2),
+        f"{WRAPPED}, two, automatic axes": commands(f"{WRAPPED}, automatic axes", 2),
+        f"{OURS}.grad, one": commands(f"{OURS}.grad", 1),
+        f"{OURS}.grad, two": commands(f"{OURS}.grad", 2),
     }
     if cpu_peer("torchrec"):
         entrants |= {

@@ -34,7 +34,7 @@ from .rules._indexing import SCATTERS, indexing_of
 from .rules._loops import scan_layout
 
 WRITES = *SCATTERS, lax.scatter_p, *kernels.WRITES
-_MAKE_ROWS = kernels.spread_bags_p, kernels.sum_rows_p, kernels.sum_spread_p
+_MAKE_ROWS = kernels.spread_bags_p, kernels.sum_rows_p, kernels.sum_spread_p, kernels.sum_pair_p
 _KEEP_AXES = (
     *(*RELABELS, *PSUMS, lax.stop_gradient_p),
     *(lax.slice_p, lax.split_p, lax.rev_p, lax.concatenate_p),

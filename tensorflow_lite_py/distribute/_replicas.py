@@ -190,7 +190,7 @@ def is_split(cell: Cell) -> bool:
 
 
 def as_mesh(mesh: object) -> Mesh:
-    backend_for().check_collectives()
+    backend_for().prepare_collectives()
     if mesh is None:
         return Mesh(np.array(jax.devices()), ("replicas",))
     if not isinstance(mesh, Mesh):

@@ -10,7 +10,14 @@ from .backends.cpu._texts import hash_texts
 from .fusion._hazards import needed_after_writes
 from .fusion._launch import launch_p, ordered_after, with_operands
 from .fusion._partition import fuse, run_fused
-from .mesh._merge import gather_spread, group_spread, shown_slots, sum_spread, sum_spread_p
+from .mesh._merge import (
+    gather_spread,
+    group_spread,
+    shown_slots,
+    sum_pair_p,
+    sum_spread,
+    sum_spread_p,
+)
 from .mesh._segments import sum_segments
 from .mesh._shards import Shards
 from .mesh._spread import Spread, automatic_mesh, join_slots, joined_values, part_slots

@@ -32,7 +32,7 @@ def _lower(kernel: Kernel, rule: Any, *operands: ir.Value, **params: Any) -> Seq
             operands=dict(zip(map(id, arrays), operands, strict=True)),
         )
         if context.partitioned:
-            backends.backend_for().check_collectives()
+            backends.backend_for().prepare_collectives()
         if context.partitioned and (exchanged := run_on_mesh(kernel, context, arrays, params)):
             return exchanged
         if context.partitioned and kernel in WRITES:  # or XLA may add up a table from each device

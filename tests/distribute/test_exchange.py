@@ -103,6 +103,9 @@ def on_one_device(route):
         ("lazy", "Auto", (4,), "rows", "rows"),
         ("row_sparse", "Auto", (2, 4), "rows", "data"),
         ("grad", "Auto", (2,), "rows", "rows"),
+        ("row_sparse", "Auto", (1, 2), "rows", "rows"),
+        ("lazy", "Auto", (2,), None, "rows"),
+        ("rowwise", "Explicit", (2,), "rows", "rows"),
     ],
 )
 def test_any_skew_gives_one_devices_weights(route, kind, shape, table_axes, batch_axes):
@@ -125,6 +128,11 @@ for route in {routes}:
     results = trained(route, params, lambda ids: put(ids, mesh, None, "rows"))
     with open(f"{{route}}.{{rank}}", "wb") as file:
         pickle.dump(process_allgather(results, tiled=True), file)
+
+import os
+if os.path.exists("/proc/self/wchan"):
+    policies = [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
+    assert os.SCHED_BATCH in policies and os.sched_getscheduler(0) == os.SCHED_OTHER
 """
 
 
@@ -141,6 +149,21 @@ def test_only_skew_takes_more_rounds():
     batches.append(tfl.distribute.interleave_ids(batches[-1], ROWS))
     *even, skewed, interleaved = row_exchanges(ROWS, mesh_of(4), batches)
     assert even == [2, 2, 2] and skewed > 2 and interleaved == 2  # to read, and to update
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_pair_takes_no_rounds_and_stores_no_sums(kind):
+    def bags(table, ids):
+        return jnp.sin(tfl.embedding_bag(table, ids)).sum()
+
+    mesh, tx, rng = mesh_of(2, kind=kind), optax.adagrad(0.1), np.random.default_rng(0)
+    table, ids = normal(0, ROWS, 64), rng.integers(0, ROWS, (256, 32), np.int32)
+    step, split = make_step(jax.value_and_grad, tx, bags), put(table, mesh, "rows")
+    arguments = split, tx.init(split), put(ids, mesh, "rows")
+    compiled = jax.jit(tfl.row_sparse(step), donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert " while(" not in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < ids.size * 64 * 4 / 2
+    assert_close(compiled(*arguments), step(table, tx.init(table), ids), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])

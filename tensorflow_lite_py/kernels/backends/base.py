@@ -105,7 +105,7 @@ class Backend:
         return 4
 
     @classmethod
-    def check_collectives(cls) -> None:
+    def prepare_collectives(cls) -> None:
         """Raises if JAX is set up so that they cannot be trusted."""
 
     @classmethod

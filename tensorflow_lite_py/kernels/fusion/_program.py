@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from jax.core import Atom
-from jax.extend.core import ClosedJaxpr, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from ..._jaxprs import in_aval
-from ..primitives._merge import sum_rows_p
+from ..primitives._merge import Summing
 from ..primitives._rows import WRITES, take_rows_p, zero_padding_p
 from ._slotwise import slot_operands
 
@@ -25,6 +25,7 @@ class RowProgram:
     written: dict[Atom, Atom] = field(default_factory=dict)  # for each new table, the old one
     rows: set[Atom] = field(default_factory=set)  # these have a row for each slot
     shared: set[Atom] = field(default_factory=set)  # and these are the same for all slots
+    sums: list[JaxprEqn] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: ClosedJaxpr) -> RowProgram | None:
@@ -44,8 +45,17 @@ class RowProgram:
             elif eqn.primitive is zero_padding_p:
                 program.ids, program.height = eqn.invars[0], eqn.params["height"]
                 program.rows.add(eqn.invars[1])
-            elif eqn.primitive is not sum_rows_p:
+            elif isinstance(eqn.primitive, Summing):
+                program.sums.append(eqn)
+            else:
                 for operand, flag in zip(eqn.invars, by_slot, strict=True):
                     if isinstance(operand, Var):
                         (program.rows if flag else program.shared).add(operand)
         return program
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether its slots can run apart: no operand plays two parts, or is written twice."""
+        by_slot = self.rows | {x for eqn in self.sums for x in eqn.invars if isinstance(x, Var)}
+        twofold = self.shared & by_slot or (self.shared | by_slot) & {*self.tables}
+        return not twofold and len({*self.written.values()}) == len(self.written)

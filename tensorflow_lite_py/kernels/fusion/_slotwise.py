@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, primitives
 
 from ..._jaxprs import avals_of
-from ..primitives._merge import sum_rows_p
+from ..primitives._merge import Summing
 from ..primitives._rounding import round_at_random_p
 from ..primitives._rows import WRITES, take_rows_p, zero_padding_p
 
@@ -41,11 +41,16 @@ def slot_operands(eqn: JaxprEqn) -> list[bool] | None:
     primitive, avals = eqn.primitive, avals_of((*eqn.invars, *eqn.outvars))
     if not all(isinstance(aval, ShapedArray) and has_elements(aval) for aval in avals):
         return None
-    if primitive in (take_rows_p, *WRITES, zero_padding_p, sum_rows_p):
-        ids = avals.pop(0 if primitive in (zero_padding_p, sum_rows_p) else 1)
+    sums = isinstance(primitive, Summing)
+    if sums or primitive in (
+        take_rows_p,
+        *WRITES,
+        zero_padding_p,
+    ):
+        ids = avals.pop(0 if sums or primitive is zero_padding_p else 1)
         floats = all(x.dtype in FLOATS for x in avals if x.ndim)
         rows = 1 if primitive is zero_padding_p else 2 if primitive in WRITES else None
-        fits = floats and ids.ndim == 1 and ids.dtype == jnp.int32
+        fits = floats and (sums or ids.ndim == 1) and ids.dtype == jnp.int32
         return [i == rows for i in range(len(eqn.invars))] if fits else None
     if not (primitive in (*ELEMENTWISE, *COPIES, lax.reduce_sum_p) and avals[-1].shape):
         return None

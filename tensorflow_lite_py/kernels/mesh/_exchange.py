@@ -19,7 +19,7 @@ from ..primitives._merge import group_ids
 from ..primitives._queue import Queues, queue
 from ..primitives._rows import picked, set_rows, take_rows
 from ..primitives._sharding import MeshAxes
-from ._merge import capacity
+from ._merge import capacity, homes_of
 
 
 class RemoteCall(NamedTuple):
@@ -54,8 +54,6 @@ def gather_from_all(tree: PyTree, axes: MeshAxes) -> PyTree:
 
 
 def add_across(tree: PyTree, axes: MeshAxes) -> PyTree:
-    if lax.axis_size(axes) == 2:
-        return jax.tree.map(jnp.add, tree, trade(tree, axes))
     return _packed(tree, 1, lambda x: lax.psum(x, axes), adds=True)
 
 
@@ -102,7 +100,7 @@ def group_at_homes(ids: Arrays, heights: Sequence[int], axes: MeshAxes) -> list[
     local = list(map(group_ids, ids, heights))
     queues, flags, requests = [], [], []
     for (distinct, _), height in zip(local, heights, strict=True):
-        homes, room = _homes(distinct, height, devices), capacity(len(distinct), devices)
+        homes, room = homes_of(distinct, height, devices), capacity(len(distinct), devices)
         queues.append(queue(homes, devices, room))
         requests.append(picked(distinct, queues[-1].slots, height))
         waiting = [_left(homes, queues[-1], devices), jnp.where(homes == here, devices, homes)]
@@ -110,7 +108,7 @@ def group_at_homes(ids: Arrays, heights: Sequence[int], axes: MeshAxes) -> list[
     # Ids that are all at home already, as after an earlier merge, overflow but need no election.
     (overflows, have_strays), requests = _swap_with_flags(jnp.stack(flags, 1), requests, axes)
     at_home = list(map(group_ids, requests, heights))
-    replies = swap([_among_all(x.owners, here, devices) for x in at_home], axes)
+    replies = swap([among_all(x.owners, here, devices) for x in at_home], axes)
 
     waiting = [jnp.where(a, x.ids, h) for a, x, h in zip(overflows, local, heights, strict=True)]
     elected = _elect(waiting, heights, (overflows & have_strays).any(), axes)
@@ -129,11 +127,6 @@ def group_at_homes(ids: Arrays, heights: Sequence[int], axes: MeshAxes) -> list[
     return results
 
 
-def _homes(ids: jax.Array, height: int, devices: int) -> jax.Array:
-    """Under automatic axes, the table may be split over fewer devices, and not divide over all."""
-    return jnp.where(ids < height, ids // -(-height // devices), devices)
-
-
 def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxes) -> Arrays:
     """Picks one slot to own each id, among all the devices that hold it.
 
@@ -146,7 +139,7 @@ def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxe
 
     def request(ids: jax.Array, height: int, room: int) -> tuple[PyTree, jax.Array]:
         in_order, origins = lax.sort((ids, lax.iota(jnp.int32, len(ids))), num_keys=1)
-        sent = queue(_homes(in_order, height, devices), devices, room // devices).slots
+        sent = queue(homes_of(in_order, height, devices), devices, room // devices).slots
         slots = picked(origins, sent, len(ids))
         return (picked(ids, slots, height), here * room + slots), slots
 
@@ -175,7 +168,8 @@ def _elect(ids: Arrays, heights: Sequence[int], needed: jax.Array, axes: MeshAxe
     return lax.while_loop(lambda state: state[0], one_round, (needed, ids, nobody))[2]
 
 
-def _among_all(slots: jax.Array, here: jax.Array, devices: int) -> jax.Array:
+def among_all(slots: jax.Array, here: jax.Array, devices: int) -> jax.Array:
+    """A device's slot numbers as those of all the devices' slots."""
     count = len(slots)
     return jnp.where(in_range(slots, count), here * count + slots, devices * count)
 
@@ -205,7 +199,8 @@ def _packed(
 ) -> PyTree:
     """One message for each dtype. Unless they are to be added, floats travel with ids, as bits."""
     given, structure = jax.tree.flatten(tree)
-    leaves = [x.view(jnp.int32) if x.dtype == jnp.float32 and not adds else x for x in given]
+    as_bits = not adds and any(x.dtype == jnp.int32 for x in given)
+    leaves = [x.view(jnp.int32) if as_bits and x.dtype == jnp.float32 else x for x in given]
     by_dtype = defaultdict(list)
     for i, x in enumerate(leaves):
         by_dtype[x.dtype].append(i)

@@ -4,6 +4,9 @@ If the table is split too, each id's sum goes to its *home*, the device that hol
 the update needs no further exchange. Each device then has some more slots than before. If one is
 home to too many, each sum stays with one of the devices that looked the id up instead.
 
+In a pair of devices, each has room for all the slots, so every sum is at home. A slot's entry among
+the owners is then two: its own, and that of the slot in its place on the other device.
+
 If the table is whole on every device, it has few rows, and each of them gets a slot.
 """
 
@@ -16,7 +19,16 @@ import jax.numpy as jnp
 
 from ..._arrays import Arrays
 from ..primitives._kernel import Kernel
-from ..primitives._merge import Groups, Term, TermLayout, group_ids, layout_of, sum_rows, terms_of
+from ..primitives._merge import (
+    Groups,
+    Summing,
+    Term,
+    TermLayout,
+    group_ids,
+    layout_of,
+    sum_rows,
+    terms_of,
+)
 from ..primitives._rows import picked
 from ..primitives._sharding import on_mesh, replicated, split_like, unsplit
 from ._spread import Spread, joined_values
@@ -29,6 +41,11 @@ def capacity(slots: int, devices: int) -> int:
     """
     share = slots / devices
     return min(slots, math.ceil(1.125 * share + 5 * math.sqrt(share)) + 4)
+
+
+def homes_of(ids: jax.Array, height: int, devices: int) -> jax.Array:
+    """Under automatic axes, the table may be split over fewer devices, and not divide over all."""
+    return jnp.where(ids < height, ids // -(-height // devices), devices)
 
 
 def group_spread(
@@ -49,7 +66,8 @@ def sum_spread(
     if spread is None:
         return sum_rows(owners, jax.tree.map(replicated, terms), count)
     params = {"layout": layout_of(terms), "count": count, "place": spread.place}
-    return sum_spread_p(owners, *jax.tree.leaves(terms), **params)[0]
+    kernel = sum_pair_p if spread.is_pair else sum_spread_p
+    return kernel(owners, *jax.tree.leaves(terms), **params)[0]
 
 
 def gather_spread(
@@ -77,13 +95,18 @@ def _group(ids: jax.Array, height: int, place: Spread) -> list[jax.Array]:
         counts = sum_rows(unsplit(ids), [Term(jnp.ones(len(ids), jnp.float32))], height)
         return [jnp.where(counts > 0, rows, height), ids]
     devices, own = place.devices, len(ids) // place.devices
-    room = devices * capacity(own, devices)
     distinct, owners = group_ids(ids, height)
-    distinct = jnp.pad(
-        distinct.reshape(devices, own), [(0, 0), (0, room - own)], constant_values=height
-    )
-    owners = owners // own * room + owners % own
-    at_home = on_mesh(jnp.asarray(False), place.mesh)
+    if place.is_pair:
+        homes = homes_of(distinct, height, 2)
+        distinct = jnp.stack([jnp.where(homes == home, distinct, height) for home in range(2)])
+        owners += picked(homes, owners, 1) * len(ids)
+        owners = jnp.stack([owners, jnp.roll(owners, own)], 1)
+    else:
+        room = devices * capacity(own, devices)
+        spare = [(0, 0), (0, room - own)]
+        distinct = jnp.pad(distinct.reshape(devices, own), spare, constant_values=height)
+        owners = owners // own * room + owners % own
+    at_home = on_mesh(jnp.asarray(place.is_pair), place.mesh)
     return [split_like(distinct.ravel(), ids), split_like(owners, ids), at_home]
 
 
@@ -93,8 +116,12 @@ def _sum(
     values = joined_values(terms_of(operands, layout), place)
     if not place.has_homes:
         return [sum_rows(unsplit(owners), [Term(unsplit(values))], count)]
-    return [split_like(sum_rows(replicated(owners), [Term(replicated(values))], count), owners)]
+    whole = replicated(owners)
+    if place.is_pair:  # only a slot's home need know its owner
+        whole = jnp.minimum(whole[:, 0], jnp.roll(whole[:, 1], len(whole) // 2))
+    return [place.placed(sum_rows(whole, [Term(replicated(values))], count))]
 
 
 group_spread_p = Kernel("group_spread", _group, is_job=True)
 sum_spread_p = Kernel("sum_spread", _sum, is_job=True)
+sum_pair_p = Summing("sum_pair", _sum, is_job=True)

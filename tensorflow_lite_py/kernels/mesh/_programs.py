@@ -11,17 +11,9 @@ from ..._arrays import Arrays
 from ..._jaxprs import out_aval, walk
 from ..fusion._launch import Jobs
 from ..fusion._program import RowProgram
-from ..primitives._merge import sum_rows_p
 from ..primitives._sharding import MeshAxes
 from ._exchange import RemoteCall, run_at_homes
-
-
-def separable(job: ClosedJaxpr) -> RowProgram | None:
-    """The job as a program whose slots can each run on another device, if it is one."""
-    if not (x := RowProgram.of(job)) or any(eqn.primitive is sum_rows_p for eqn in job.eqns):
-        return None
-    has_two_roles = x.shared & x.rows or (x.rows | x.shared) & {*x.tables}
-    return None if has_two_roles or len({*x.written.values()}) < len(x.written) else x
+from ._merge import sum_pair_p
 
 
 def run_programs(jobs: Jobs, operands: Sequence[Arrays], axes: MeshAxes) -> list[Arrays]:
@@ -44,7 +36,7 @@ def run_programs(jobs: Jobs, operands: Sequence[Arrays], axes: MeshAxes) -> list
         share = -(-len(ids) // lax.axis_size(axes))  # merged slots have spares already
         return RemoteCall(run, ids, program.height, share, tables, rows, given.get(program.at_home))
 
-    programs = [x for x in map(separable, jobs) if x]
+    programs = [x for x in map(RowProgram.of, jobs) if x]
     results: list[Arrays] = []
     done = run_at_homes(list(map(call, programs, operands)), axes)
     for x, (tables, answers) in zip(programs, done, strict=True):
@@ -53,14 +45,22 @@ def run_programs(jobs: Jobs, operands: Sequence[Arrays], axes: MeshAxes) -> list
     return results
 
 
-def run_locally(job: ClosedJaxpr, operands: Arrays, height: int | None = None) -> Arrays:
-    """The job on other numbers of slots and rows than it was traced for, and with no shardings."""
+def run_locally(
+    job: ClosedJaxpr, operands: Arrays, height: int | None = None, sums: Arrays = ()
+) -> Arrays:
+    """The job on other numbers of slots and rows than it was traced for, and with no shardings.
+
+    `sums` are the results of its sums, if those need another device.
+    """
+    supply = list(sums)
     ids = (program := RowProgram.of(job)) and program.ids
     slots = len(operands[job.jaxpr.invars.index(ids)]) if ids else None
 
     def step(eqn: JaxprEqn, xs: list[Any]) -> Arrays:
         op, params, aval = eqn.primitive, eqn.params, out_aval(eqn)
         shape = (slots or aval.shape[0], *aval.shape[1:]) if aval.shape else ()
+        if op is sum_pair_p:
+            return [supply.pop(0)] if sums else sum_pair_p.plain(*xs, **params)
         if op is lax.broadcast_in_dim_p:
             return [lax.broadcast_in_dim(xs[0], shape, params["broadcast_dimensions"])]
         if op in (lax.reshape_p, lax.squeeze_p):

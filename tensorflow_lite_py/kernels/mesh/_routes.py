@@ -12,25 +12,27 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..._arrays import Arrays
 from ..._jaxprs import avals_of
 from ..backends.base import Context
-from ..fusion._launch import Jobs, jobs_of, with_operands
+from ..fusion._launch import Jobs, jobs_of, one_by_one, with_operands
 from ..fusion._partition import fuse
+from ..fusion._program import RowProgram
 from ..fusion._slotwise import has_elements
 from ..primitives._kernel import Kernel
 from ..primitives._lookups import bags_of, look_up_p, sum_bags_p
 from ..primitives._merge import terms_of
 from ..primitives._opaque import opaque_p
 from ..primitives._sharding import MeshAxes, axes_of, device_count, row_axes
+from . import _pair as pair
 from . import _rows as rows
 from ._layouts import Layouts
-from ._merge import group_spread_p, sum_spread_p
-from ._programs import run_locally, run_programs, separable
+from ._merge import group_spread_p, sum_pair_p, sum_spread_p
+from ._programs import run_locally, run_programs
 from ._spread import Spread
 
 # Inside `shard_map`, `runner(jobs, operands of each, axes)` gives the results of each job.
@@ -74,7 +76,9 @@ def _route_merge(job: ClosedJaxpr, place: Spread, layouts: Layouts) -> Route | N
     if homes is None or bool(homes) != has_homes:
         return None
     runner: Runner = rows.sum_at_homes if has_homes else rows.sum_whole
-    if eqn.primitive is group_spread_p:
+    if place.is_pair and eqn.primitive in (group_spread_p, sum_pair_p):
+        runner = pair.group if eqn.primitive is group_spread_p else pair.run_programs
+    elif eqn.primitive is group_spread_p:
         runner = rows.group_split if has_homes else rows.group_whole
     elif has_homes and eqn.primitive is sum_spread_p:
         owners, *rest = avals_of(eqn.invars)
@@ -104,13 +108,13 @@ def _route_lookup(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Rou
     devices = device_count(mesh, homes)
     is_few = eqn.primitive is sum_bags_p and rows.suits_all(bags, slots, devices)
     among_many = rows.read_from_all if is_few else rows.read_from_homes
-    runner = {1: rows.read_whole, 2: rows.read_from_pair}.get(devices, among_many)
+    runner = {1: rows.read_whole, 2: pair.read}.get(devices, among_many)
     return Route(runner, mesh, homes, [P(homes or None), *[split] * (1 + len(weights))], [split])
 
 
 def _route_program(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Route | None:
     """Merged slots lie in the order of their homes, so they are split however their table is."""
-    if not ((program := separable(job)) and program.ids):
+    if not ((program := RowProgram.of(job)) and program.ids and program.is_separable):
         return None
     homes = {layouts.homes(table, mesh) for table in avals_of(program.tables)}
     if mesh.are_all_axes_explicit:
@@ -119,9 +123,15 @@ def _route_program(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Ro
         return None
     if len(homes) != 1 or (axes := homes.pop()) is None:
         return None
-    split, by_slot = P(axes or None), {program.ids, *program.tables, *program.rows}
-    inputs = [split if var in by_slot else P() for var in job.jaxpr.invars]
-    runner = run_programs if program.tables and axes else _as_they_are
+    # With automatic axes, slots were merged over all of them.
+    devices = device_count(mesh, axes) if mesh.are_all_axes_explicit else mesh.size
+    in_pair = axes and devices == 2 and (program.at_home or (program.sums and not program.tables))
+    if any(eqn.primitive is not sum_pair_p or (axes and not in_pair) for eqn in program.sums):
+        return None
+    split, whole = P(axes or None), {*program.shared, program.at_home}
+    inputs = [P() if var in whole else split for var in job.jaxpr.invars]
+    runner: Runner = run_programs if program.tables and axes else _as_they_are
+    runner = pair.run_programs if in_pair else runner
     return Route(runner, mesh, axes, inputs, [split] * len(job.out_avals))
 
 
@@ -144,7 +154,7 @@ def run_on_mesh(kernel: Kernel, context: Context, arrays: Arrays, params: dict[s
     together: dict[tuple[Runner, AbstractMesh, MeshAxes], dict[int, Route]] = defaultdict(dict)
     for i, own in enumerate(routes):
         if own is None:
-            results[i] = jaxpr_as_fun(jobs[i])(*operands[i])
+            results[i] = one_by_one(*operands[i], jobs=[jobs[i]])
         else:
             together[own.runner, own.mesh, own.axes][i] = own
     for (runner, mesh, axes), group in together.items():

@@ -1,35 +1,26 @@
 """Lookups and sums on one device of a mesh. This runs inside `shard_map`.
 
-As a rule, a distinct id goes to its home, in rounds. But within a pair of devices, or among a few
-if a bag's ids share one row, it takes fewer bytes and no rounds to show each to *all* of them.
+As a rule, a distinct id goes to its home, in rounds. But among a few devices, if a bag's ids share
+one row, it takes fewer bytes and no rounds to show each to *all* of them.
 """
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from itertools import chain
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..._arrays import Arrays
 from ..fusion._launch import Jobs
-from ..primitives._ids import in_range, in_shard, per_row
+from ..primitives._ids import in_range, in_shard
 from ..primitives._lookups import look_up, sum_bags, sum_bags_p
 from ..primitives._merge import Term, group_ids, sum_rows, terms_of
 from ..primitives._rows import take_rows, zero_padding
 from ..primitives._sharding import MeshAxes
-from ._exchange import (
-    RemoteCall,
-    add_across,
-    gather_from_all,
-    group_at_homes,
-    run_at_homes,
-    swap,
-    trade,
-)
+from ._exchange import RemoteCall, add_across, gather_from_all, group_at_homes, run_at_homes, swap
 from ._merge import capacity
 from ._segments import segments_p
 
@@ -41,7 +32,7 @@ def suits_all(rows: int, slots: int, devices: int) -> bool:
     return rows <= 2 * capacity(slots, devices)
 
 
-class _Lookup(NamedTuple):
+class Lookup(NamedTuple):
     shard: jax.Array
     height: int
     ids: jax.Array
@@ -49,7 +40,7 @@ class _Lookup(NamedTuple):
     weights: jax.Array | None
 
     @classmethod
-    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "_Lookup":
+    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Lookup":
         (shard, ids, *weights), height, eqn = operands, job.in_avals[0].shape[0], job.eqns[-1]
         ids = ids if eqn.params.get("mode", "fill") == "fill" else jnp.clip(ids, 0, height - 1)
         shard = lax.optimization_barrier(shard)  # tells the lowering that it is in memory
@@ -68,46 +59,34 @@ class _Lookup(NamedTuple):
 
 def read_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     """The table is whole on every device."""
-    return [[x.read(x.shard, x.ids)] for x in map(_Lookup.of, jobs, operands)]
+    return [[x.read(x.shard, x.ids)] for x in map(Lookup.of, jobs, operands)]
 
 
 def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     def fetch(shard: jax.Array, ids: jax.Array, *_: Arrays) -> tuple[Arrays, Arrays]:
         return [], [zero_padding(ids, take_rows(shard, ids), len(shard))]
 
-    lookups, calls, places = list(map(_Lookup.of, jobs, operands)), [], []
+    lookups, calls, places = list(map(Lookup.of, jobs, operands)), [], []
     for x in lookups:
         distinct, owners = group_ids(x.ids.ravel(), x.height)
         room = capacity(len(distinct), lax.axis_size(axes))
         calls.append(RemoteCall(partial(fetch, x.shard), distinct, x.height, room, []))
         places.append(owners.reshape(x.ids.shape))
     fetched = (rows for _, (rows,) in run_at_homes(calls, axes))
-    return [[x] for x in map(_Lookup.read, lookups, fetched, places)]
+    return [[x] for x in map(Lookup.read, lookups, fetched, places)]
 
 
 def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     """For bags."""
-    lookups = list(map(_Lookup.of, jobs, operands))
+    lookups = list(map(Lookup.of, jobs, operands))
     everyones = gather_from_all([(x.ids, x.weights) for x in lookups], axes)
     shares = swap([x.share(axes, *own) for x, own in zip(lookups, everyones, strict=True)], axes)
     return [[reduce(jnp.add, jnp.split(x, lax.axis_size(axes)))] for x in shares]
 
 
-def read_from_pair(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
-    def combine(x: _Lookup, theirs: jax.Array) -> Arrays:
-        own = x.share(axes, x.ids, x.weights)
-        is_here = x.ids // len(x.shard) == lax.axis_index(axes)
-        return [own + theirs if x.is_bag else jnp.where(per_row(is_here, own), own, theirs)]
-
-    lookups = list(map(_Lookup.of, jobs, operands))
-    requests = trade([(x.ids, x.weights) for x in lookups], axes)
-    replies = trade([x.share(axes, *own) for x, own in zip(lookups, requests, strict=True)], axes)
-    return list(map(combine, lookups, replies))
-
-
 def group_split(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     heights = [job.eqns[-1].params["height"] for job in jobs]
-    return list(map(_wanted, jobs, group_at_homes([ids for (ids,) in operands], heights, axes)))
+    return list(map(wanted, jobs, group_at_homes([ids for (ids,) in operands], heights, axes)))
 
 
 def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
@@ -121,10 +100,10 @@ def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
         [jnp.where(total > 0, lax.iota(jnp.int32, len(total)), len(total)), ids]
         for total, (ids,) in zip(add_across(marks, axes), operands, strict=True)
     ]
-    return list(map(_wanted, jobs, groups))
+    return list(map(wanted, jobs, groups))
 
 
-def _wanted(job: ClosedJaxpr, groups: Arrays) -> Arrays:
+def wanted(job: ClosedJaxpr, groups: Arrays) -> Arrays:
     """A job loses any result that is not used."""
     made = dict(zip(job.eqns[-1].outvars, groups, strict=True))
     return [made[var] for var in job.jaxpr.outvars]
@@ -136,8 +115,8 @@ class Sum(NamedTuple):
     sums: int  # on all devices
 
     @classmethod
-    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Sum":
-        given, eqn = dict(zip(job.jaxpr.invars, operands, strict=True)), job.eqns[-1]
+    def of(cls, job: ClosedJaxpr, operands: Arrays, eqn: JaxprEqn | None = None) -> "Sum":
+        given, eqn = dict(zip(job.jaxpr.invars, operands, strict=True)), eqn or job.eqns[-1]
         arrays = [given[var] for var in eqn.invars]
         if eqn.primitive is segments_p:
             return cls(arrays[1], [Term(arrays[0])], eqn.params["count"])
@@ -160,19 +139,13 @@ def sum_at_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]
 
 
 def sum_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
-    sums = list(map(Sum.of, jobs, operands))
-    results: list[Arrays] = []
-    by_term = [
-        (lax.split(x.owners, [len(term.rows) * term.repeats for term in x.terms]), x.terms)
-        for x in sums
-    ]
-    is_pair = lax.axis_size(axes) == 2
-    parts = [by_term, trade(by_term, axes)] if is_pair else [gather_from_all(by_term, axes)]
-    for x, *own in zip(sums, *parts, strict=True):
-        owners, terms = (list(chain(*each)) for each in zip(*own, strict=True))
+    def add(x: Sum, owners: Arrays, terms: list[Term]) -> Arrays:
         count = x.sums // lax.axis_size(axes)
-        results.append([sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)])
-    return results
+        return [sum_rows(in_shard(lax.concatenate(owners, 0), count, axes), terms, count)]
+
+    sums = list(map(Sum.of, jobs, operands))
+    owners = [lax.split(x.owners, [len(t.rows) * t.repeats for t in x.terms]) for x in sums]
+    return list(map(add, sums, *gather_from_all((owners, [x.terms for x in sums]), axes)))
 
 
 def sum_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:

@@ -61,6 +61,11 @@ class Spread:
         return device_count(self.mesh, self.axes)
 
     @property
+    def is_pair(self) -> bool:
+        """Whether two devices are the homes, so that each is shown all the slots."""
+        return self.has_homes and self.devices == 2
+
+    @property
     def is_even(self) -> bool:
         """Whether each device has an equal share of each run for every other."""
         n, runs = self.devices, self.runs

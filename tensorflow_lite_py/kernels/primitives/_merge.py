@@ -53,6 +53,10 @@ class Term:
         return rows if self.weights is None else rows * per_row(self.weights, rows)
 
 
+class Summing(Kernel):
+    """Sums terms by their owners. A row program can hold one, so the sums need not be stored."""
+
+
 def group_ids(ids: jax.Array, height: int) -> Groups:
     """Groups a vector of ids, in time and memory that do not follow `height`."""
     return Groups(*group_ids_p(replicated(ids), height=height)) if len(ids) else Groups(ids, ids)
@@ -139,4 +143,4 @@ def _sum(
 
 
 group_ids_p = Kernel("group_ids", _group, types=lambda ids, height: [ids, ids], is_job=True)
-sum_rows_p = Kernel("sum_rows", _sum, types=_no_sums, is_job=True)
+sum_rows_p = Summing("sum_rows", _sum, types=_no_sums, is_job=True)

@@ -73,9 +73,7 @@ class Looping(Xla):
         if not ((program := RowProgram.of(job)) and (written := program.written)):
             return None
         ids, tables = given[program.ids], [given[x] for x in written.values()]
-        read = {*program.tables}
-        twofold = (read | program.shared) & program.rows or read & program.shared
-        if twofold or len({*written.values()}) < len(written) or not self._is_long(ids, tables):
+        if not (program.is_separable and self._is_long(ids, tables)):
             return None
         size, is_live = -(-len(ids) // _TURNS), in_range(ids, program.height)
         live, places = queue(jnp.where(is_live, jnp.int32(0), 1), 1, _TURNS * size)

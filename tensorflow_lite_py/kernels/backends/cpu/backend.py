@@ -25,6 +25,7 @@ from ._jobs import DIRECT, Kind
 from ._library import load_library
 from ._loops import Looping
 from ._plan import Buffer, Plan
+from ._processes import calm_socket_threads, refuse_compilation_cache
 
 _OLD_XLA = jax.__version_info__ < (0, 12)
 _ARRAYS_PER_KERNEL = 16
@@ -42,15 +43,10 @@ class Cpu(Looping):
         return 1 if load_library().target and height >= 2**14 else super().price_of_a_row(height)
 
     @classmethod
-    def check_collectives(cls) -> None:
-        """A program from the cache may run them in another order than a newly compiled one does."""
-        settings: Any = jax.config
-        is_on = settings.jax_compilation_cache_dir and settings.jax_enable_compilation_cache
-        if is_on and jax.process_count() > 1:
-            raise RuntimeError(
-                "With JAX's persistent compilation cache, CPU processes can disagree on the order "
-                "of their collectives, and hang. Set JAX_ENABLE_COMPILATION_CACHE=false."
-            )
+    def prepare_collectives(cls) -> None:
+        if jax.process_count() > 1:
+            refuse_compilation_cache()
+            calm_socket_threads()
 
     @classmethod
     def writes_whole_table(cls, dtype: np.dtype) -> bool:
