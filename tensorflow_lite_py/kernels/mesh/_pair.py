@@ -17,16 +17,16 @@ from ..primitives._sharding import MeshAxes
 from ._exchange import among_all, trade
 from ._merge import homes_of
 from ._programs import run_locally
-from ._rows import Lookup, Operands, Sum, wanted
+from ._rows import Operands, ShardRead, Sum, wanted
 
 
 def read(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
-    def combine(x: Lookup, theirs: jax.Array) -> Arrays:
+    def combine(x: ShardRead, theirs: jax.Array) -> Arrays:
         own = x.share(axes, x.ids, x.weights)
         is_here = x.ids // len(x.shard) == lax.axis_index(axes)
         return [own + theirs if x.is_bag else jnp.where(per_row(is_here, own), own, theirs)]
 
-    lookups = list(map(Lookup.of, jobs, operands))
+    lookups = list(map(ShardRead.of, jobs, operands))
     requests = trade([(x.ids, x.weights) for x in lookups], axes)
     replies = trade([x.share(axes, *own) for x, own in zip(lookups, requests, strict=True)], axes)
     return list(map(combine, lookups, replies))

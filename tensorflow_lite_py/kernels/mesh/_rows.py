@@ -32,7 +32,7 @@ def suits_all(rows: int, slots: int, devices: int) -> bool:
     return rows <= 2 * capacity(slots, devices)
 
 
-class Lookup(NamedTuple):
+class ShardRead(NamedTuple):
     shard: jax.Array
     height: int
     ids: jax.Array
@@ -40,7 +40,7 @@ class Lookup(NamedTuple):
     weights: jax.Array | None
 
     @classmethod
-    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "Lookup":
+    def of(cls, job: ClosedJaxpr, operands: Arrays) -> "ShardRead":
         (shard, ids, *weights), height, eqn = operands, job.in_avals[0].shape[0], job.eqns[-1]
         ids = ids if eqn.params.get("mode", "fill") == "fill" else jnp.clip(ids, 0, height - 1)
         shard = lax.optimization_barrier(shard)  # tells the lowering that it is in memory
@@ -59,26 +59,26 @@ class Lookup(NamedTuple):
 
 def read_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     """The table is whole on every device."""
-    return [[x.read(x.shard, x.ids)] for x in map(Lookup.of, jobs, operands)]
+    return [[x.read(x.shard, x.ids)] for x in map(ShardRead.of, jobs, operands)]
 
 
 def read_from_homes(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     def fetch(shard: jax.Array, ids: jax.Array, *_: Arrays) -> tuple[Arrays, Arrays]:
         return [], [zero_padding(ids, take_rows(shard, ids), len(shard))]
 
-    lookups, calls, places = list(map(Lookup.of, jobs, operands)), [], []
+    lookups, calls, places = list(map(ShardRead.of, jobs, operands)), [], []
     for x in lookups:
         distinct, owners = group_ids(x.ids.ravel(), x.height)
         room = capacity(len(distinct), lax.axis_size(axes))
         calls.append(RemoteCall(partial(fetch, x.shard), distinct, x.height, room, []))
         places.append(owners.reshape(x.ids.shape))
     fetched = (rows for _, (rows,) in run_at_homes(calls, axes))
-    return [[x] for x in map(Lookup.read, lookups, fetched, places)]
+    return [[x] for x in map(ShardRead.read, lookups, fetched, places)]
 
 
 def read_from_all(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     """For bags."""
-    lookups = list(map(Lookup.of, jobs, operands))
+    lookups = list(map(ShardRead.of, jobs, operands))
     everyones = gather_from_all([(x.ids, x.weights) for x in lookups], axes)
     shares = swap([x.share(axes, *own) for x, own in zip(lookups, everyones, strict=True)], axes)
     return [[reduce(jnp.add, jnp.split(x, lax.axis_size(axes)))] for x in shares]
