@@ -83,6 +83,14 @@ def as_floats(value: ArrayLike, name: str) -> jax.Array:
     return array
 
 
+def check_real(array: Any, name: str) -> Any:
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must hold real floats, got {array.dtype}. Cast it with .astype(jnp.float32)."
+        )
+    return array
+
+
 def fits(value: object) -> bool:
     """False for NumPy integers that JAX would wrap round, in narrowing them to 32 bits."""
     if not isinstance(value, _ON_HOST) or value.dtype.kind not in "iu" or value.itemsize < 8:
@@ -143,8 +151,29 @@ def as_ids(value: ArrayLike, name: str) -> jax.Array:
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
+def as_int(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be an integer that is not traced, got {value!r}. Under jit, close over "
+            "it or mark it static."
+        ) from None
+
+
+def as_key(key: Any) -> jax.Array:
+    if (dtype := getattr(key, "dtype", None)) == jnp.uint32 and key.ndim:
+        key = jax.random.wrap_key_data(key)
+    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        given = repr(key) if dtype is None else f"an array of {dtype}"
+        raise TypeError(f"key must be a JAX random key, got {given}. Pass jax.random.key(...).")
+    if key.ndim:
+        raise ValueError(f"key must be a single key, got shape {key.shape}. Use jax.vmap for more.")
+    return key
+
+
 def as_size(value: int, name: str, most: int) -> int:
-    if not 0 < (size := operator.index(value)) <= most:
+    if not 0 < (size := as_int(value, name)) <= most:
         raise ValueError(f"{name} must be from 1 to {most}, got {size}.")
     return size
 

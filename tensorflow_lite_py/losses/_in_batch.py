@@ -9,18 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_ids, as_values, promoting, summing_dtype
+from .._arrays import as_ids, as_values, check_real, promoting, summing_dtype
 from ..sparse._keys import are_keys, is_padding
-from ._logits import (
-    as_chances,
-    check_chances,
-    check_real,
-    is_finite,
-    log_q,
-    only,
-    settled,
-    softmax_entropy,
-)
+from ._logits import as_chances, check_chances, is_finite, log_q, only, settled, softmax_entropy
 
 
 def in_batch_softmax_loss(

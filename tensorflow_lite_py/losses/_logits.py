@@ -19,13 +19,6 @@ from .. import kernels
 from .._arrays import Arrays, check_not_negative, concrete
 
 
-def check_real(array: Any, name: str) -> None:
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(
-            f"{name} must hold real floats, got {array.dtype}. Cast it with .astype(jnp.float32)."
-        )
-
-
 def as_chances(value: ArrayLike, name: str) -> jax.Array:
     """Probabilities or expected counts."""
     if (host := concrete(value)) is not None:

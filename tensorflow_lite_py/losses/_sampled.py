@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_ids, as_values, concrete, promoting, summing_dtype
+from .._arrays import as_ids, as_values, check_real, concrete, promoting, summing_dtype
 from ..sparse._lookup import embedding_lookup
 from ._logits import (
     as_chances,
     check_chances,
-    check_real,
     is_finite,
     log_q,
     only,

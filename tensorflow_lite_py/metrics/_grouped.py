@@ -1,6 +1,5 @@
 """Precision and recall over sets, of given ids or of the best-scored ones."""
 
-import operator
 from functools import partial
 from typing import ClassVar
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .._arrays import as_ids, check_not_negative, promoting
+from .._arrays import as_ids, as_int, check_not_negative, promoting
 from ..kernels import best_ids
 from ..ops._over_rows import in_mesh_of, over_rows
 from . import _sets
@@ -30,7 +29,7 @@ class _SetMetric(IdMetric):
     ) -> None:
         super().__init__(name=name, default_weights=default_weights)
         if label_id is not None:
-            label_id = operator.index(label_id)
+            label_id = as_int(label_id, "label_id")
             check_not_negative(label_id, "label_id")
             as_ids(label_id, "label_id")
         self.label_id = label_id
@@ -48,7 +47,7 @@ class _OverScores(_SetMetric):
         default_weights: ArrayLike | None = None,
         label_id: int | None = None,
     ) -> None:
-        if (k := operator.index(k)) < 1:
+        if (k := as_int(k, "k")) < 1:
             raise ValueError(f"k must be 1 or more, got {k}.")
         name = f"{self.name}_at_{k}" if name is None else name
         super().__init__(name=name, default_weights=default_weights, label_id=label_id)

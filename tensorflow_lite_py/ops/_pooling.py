@@ -1,7 +1,6 @@
 """Fractional pooling (Graham, "Fractional Max-Pooling", arXiv 1412.6071): the public functions."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import check_fits, concrete
+from .._arrays import as_int, as_key, check_fits, concrete
 from ._pooling_boundaries import drawn_boundaries, seeded_boundaries
 from ._pooling_cells import Cuts, Grid
 from ._pooling_reductions import average, maximum
@@ -129,7 +128,7 @@ def _pool(
     lengths = tuple(images.shape[axis] for axis in axes)
     counts = _cell_counts(pooling_ratio, lengths, data_format)
     layout = lengths, counts, pseudo_random
-    source = key if seeds is None else seeded_boundaries(*seeds, *layout)
+    source = as_key(key) if seeds is None else seeded_boundaries(*seeds, *layout)
     return _pool_at(reduce, axes, overlapping, None if seeds else layout, images, source)
 
 
@@ -200,7 +199,7 @@ def _seeds(
     key: jax.Array | None, deterministic: bool, seed: int, seed2: int
 ) -> tuple[int, int] | None:
     """The seeds to cut by, or None where `key` decides."""
-    seeds = _as_seed(seed, "seed"), _as_seed(seed2, "seed2")
+    seeds = as_int(seed, "seed"), as_int(seed2, "seed2")
     deterministic = _as_flag(deterministic, "deterministic")
     if any(seeds) and not deterministic:
         raise ValueError(
@@ -213,35 +212,7 @@ def _seeds(
             "Pass key=jax.random.key(...) to draw regions from that key, or deterministic=True "
             "for the fixed regions that TensorFlow makes from seed and seed2."
         )
-    if deterministic:
-        return seeds
-    _check_key(key)
-    return None
-
-
-def _check_key(key: object) -> None:
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"key must be a JAX random key, got {key!r}. Pass jax.random.key(...).")
-    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not typed and (key.dtype != np.uint32 or key.ndim == 0):
-        raise TypeError(
-            f"key must be a JAX random key, got an array of {key.dtype}. Pass jax.random.key(...)."
-        )
-    if key.ndim != (0 if typed else 1):
-        raise ValueError(
-            f"key must be a single key, got shape {key.shape}. "
-            "To give each image its own regions, use jax.vmap over the keys."
-        )
-
-
-def _as_seed(value: int, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"{name} must be an integer that is not traced, got {value!r}. "
-            "For regions that change under jit, pass a key."
-        ) from None
+    return seeds if deterministic else None
 
 
 def _as_flag(value: bool, name: str) -> bool:

@@ -1,6 +1,5 @@
 """Exact retrieval by dot product: its arguments, and the gradient of its scores."""
 
-import operator
 from functools import partial
 
 import jax
@@ -13,8 +12,10 @@ from .._arrays import (
     Arrays,
     as_floats,
     as_ids,
+    as_int,
     as_values,
     broadcasts_to,
+    check_real,
     check_unmasked,
     promoting,
     summing_dtype,
@@ -62,12 +63,7 @@ def top_k(
     ([[3.0, 1.0]], [[2, 1]])
     """
     queries, exclude, allowed = as_values((queries, exclude, allowed))
-    try:
-        k = operator.index(k)
-    except TypeError:
-        raise TypeError(
-            f"k must be a static integer, got {k!r}. Under jit, list it in static_argnames."
-        ) from None
+    k = as_int(k, "k")
     with borrowed(table) as table:
         queries = _real(queries, "queries")
         table = table if isinstance(table, QuantizedTable) else _real(table, "table")
@@ -89,9 +85,7 @@ def top_k(
 
 
 def _real(value: ArrayLike, name: str) -> jax.Array:
-    if jnp.iscomplexobj(array := as_floats(value, name)):
-        raise TypeError(f"{name} must be real, got {array.dtype}: complex scores have no order.")
-    return array
+    return check_real(as_floats(value, name), name)
 
 
 def _excluded(exclude: ArrayLike, rows: tuple[int, ...]) -> jax.Array:

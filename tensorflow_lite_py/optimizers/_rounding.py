@@ -5,7 +5,6 @@ and is the same by every route and on any number of devices.
 """
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ import optax
 from jax import lax
 
 from .. import kernels
-from .._arrays import PyTree, promoting
+from .._arrays import PyTree, as_int, promoting
 from .._hashing import mixed
 from ._sparse import as_transform, sparse
 
@@ -84,10 +83,7 @@ def stochastic_rounding(
     0.999
     """
     inner = as_transform(inner)
-    try:
-        high, low = np.array(divmod(operator.index(seed) % 2**64, 2**32), np.uint32)
-    except TypeError:
-        raise TypeError(f"seed must be an integer that is not traced, got {seed!r}.") from None
+    high, low = np.array(divmod(as_int(seed, "seed") % 2**64, 2**32), np.uint32)
 
     def init_fn(params: PyTree) -> StochasticRoundingState:
         return StochasticRoundingState(jnp.zeros((), jnp.uint32), inner.init(_widened(params)))

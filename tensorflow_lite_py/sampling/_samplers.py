@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import as_ids, as_size, as_values, check_not_negative, concrete, promoting
+from .._arrays import as_ids, as_key, as_size, as_values, check_not_negative, concrete, promoting
 from ._distinct import draw_distinct
 from ._distributions import Distribution, LogUniform, Tabulated, Uniform
 
@@ -136,23 +136,7 @@ def _probabilities(counts: Any, distortion: Any) -> np.ndarray:
 
 
 def _size(value: Any, name: str) -> int:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} must be static, but is traced. Close over it, or mark it static.")
-    try:
-        return as_size(value, name, kernels.MAX_HEIGHT)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
-
-
-def _as_key(key: Any) -> jax.Array:
-    dtype = getattr(key, "dtype", None)
-    if dtype == jnp.uint32 and key.ndim:
-        key = jax.random.wrap_key_data(key)
-    elif dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key must be a random key, such as jax.random.key(0), got {key!r}.")
-    if key.ndim:
-        raise ValueError(f"key must be one key, got shape {key.shape}. Use vmap for several.")
-    return key
+    return as_size(value, name, kernels.MAX_HEIGHT)
 
 
 def _sample(
@@ -167,7 +151,7 @@ def _sample(
             f"num_sampled is {count}, but only {support} distinct ids can be drawn. Lower it, or "
             "pass unique=False."
         )
-    return _draw(distribution, _as_key(key), ids, count, bool(unique))
+    return _draw(distribution, as_key(key), ids, count, bool(unique))
 
 
 @partial(jax.jit, static_argnames=("count", "unique"))

@@ -1,6 +1,5 @@
 """Raw ids as keys of 64 bits, held in two words so that they cross `jit` whole."""
 
-import operator
 import reprlib
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import as_size, as_values, concrete, is_array
+from .._arrays import as_int, as_size, as_values, concrete, is_array
 from .._hashing import scrambled
 from ..kernels import MAX_HEIGHT
 from ._raw_ids import PADDING, numbers_of, unnested
@@ -84,7 +83,7 @@ def hash_ids(keys: ArrayLike, rows: int, *, seed: int = 0) -> jax.Array:
     [114, 207, -1]
     """
     rows = as_size(rows, "rows", MAX_HEIGHT)
-    if not 0 <= (seed := operator.index(seed)) < 2**32:
+    if not 0 <= (seed := as_int(seed, "seed")) < 2**32:
         raise ValueError(f"seed must be from 0 to 2**32 - 1, got {seed}.")
     return _hashed(as_keys(keys), rows, seed)
 

@@ -1,6 +1,5 @@
 """Rows of their own for an unbounded stream of keys."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from .. import kernels
-from .._arrays import PyTree, as_size, as_values, promoting
+from .._arrays import PyTree, as_int, as_size, as_values, promoting
 from . import _buckets
 from ._batches import Batch, by_rows, for_batch
 from ._buckets import Buckets
@@ -66,7 +65,7 @@ class Vocabulary:
 
     def __post_init__(self) -> None:
         as_size(self.rows, "rows", _MAX_ROWS)
-        if not 0 < operator.index(self.min_count) < 2**30:
+        if not 0 < as_int(self.min_count, "min_count") < 2**30:
             raise ValueError(f"min_count must be from 1 to 2**30 - 1, got {self.min_count}.")
 
     def init(self, mesh: Mesh | None = None) -> VocabularyState:

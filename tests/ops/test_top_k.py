@@ -180,10 +180,10 @@ def test_queries_that_are_split_by_a_mesh_or_by_shard_map():
     [
         ({"k": 0}, ValueError, "k must be from 1"),
         ({"k": 5}, ValueError, "table's 4 rows"),
-        ({"k": 1.5}, TypeError, "static integer"),
+        ({"k": 1.5}, TypeError, "k must be an integer that is not traced"),
         ({"table": np.ones(3)}, ValueError, r"table must be \[rows, width\]"),
         ({"table": np.ones((4, 3), int)}, TypeError, "table must hold floats"),
-        ({"queries": np.ones((2, 3), complex)}, TypeError, "queries must be real"),
+        ({"queries": np.ones((2, 3), complex)}, TypeError, "queries must hold real floats"),
         ({"queries": np.ones((3, 2))}, ValueError, r"queries must be \[..., 3\]"),
         ({"exclude": [0, 1, 2]}, ValueError, r"exclude\[None\]"),
         ({"exclude": np.ones((2, 4), bool)}, TypeError, "exclude must hold integers"),
