@@ -49,25 +49,30 @@ plugins:
 
 nav:
   - Getting started: index.md
-  - How-to:
+  - Speed up a model:
       - flax.md
-      - Keras: keras.md
-      - Raw ids: raw-ids.md
-      - eager-checkpoints.md
-      - Serving: serving.md
-      - row-store.md
-      - Many devices: distribution.md
-      - From TensorFlow: migration.md
-      - Your own ratings: recommender.md
-  - Concepts:
+      - keras.md
       - row-sparse.md
+  - raw-ids.md
+  - Save and serve:
+      - eager-checkpoints.md
+      - serving.md
+      - quantized.md
+      - retrieval.md
+  - Scale up:
+      - row-store.md
+      - distribution.md
+  - Handle sparse gradients:
       - sparse-gradients.md
       - optimizers.md
+      - recommender.md
+  - Leave TensorFlow:
+      - migration.md
       - eager.md
       - replicas.md
+      - differences.md
+  - Other pieces:
       - sampling.md
-      - retrieval.md
-      - quantized.md
       - metrics.md
       - clipping.md
       - pooling.md
@@ -80,7 +85,6 @@ nav:
       - reference/sampling.md
       - reference/losses.md
       - reference/distribute.md
-      - differences.md
       - performance.md
   - Internals:
       - kernels.md
