@@ -284,4 +284,7 @@ def _row_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _result(site: Site, operands: Sequence[Use], aval: ShapedArray) -> Lineage:
     grows, height = site[-1].primitive in (lax.concatenate_p, lax.pad_p), _row_axes(_shape(aval))
     sources = [x.array for x in operands if grows or _row_axes(x.shape) == height]
-    return Lineage.of(sources, site)
+    result = Lineage.of(sources, site)
+    if site[-1].primitive in (lax.transpose_p, lax.reshape_p):  # it stays in its operand's family
+        Lineage.of([result, *(x.array for x in operands)], site)
+    return result
