@@ -32,13 +32,13 @@ def plainly_spelled(jaxpr: Any) -> Any:
     names = {eqn.primitive.name for eqn in equations}
     if not (writes or "bcoo_dot_general" in names or names >= {"dot_general", "eq"}):
         return jaxpr
-    sliced: Counter[tuple[int, ...]] = Counter()
-    for eqn in (x for x in writes if x.primitive is lax.pad_p):
-        sliced[out_aval(eqn).shape] += in_aval(eqn).shape[0]
-    tables = {shape for shape, rows in sliced.items() if _are_few(rows, shape[0])}
-    speller = _Speller(Reaches(flat := flattened(jaxpr)), tables)
+    reaches, sliced = Reaches(flat := flattened(jaxpr)), Counter[tuple[int, ...]]()
+    for eqn in nested_equations(flat):
+        if _reads_all_its_slice(eqn, reaches) and out_aval(eqn).shape in given - {()}:
+            sliced[out_aval(eqn).shape] += in_aval(eqn).shape[0]
+    speller = _Speller(reaches, {x for x, rows in sliced.items() if _are_few(rows, x[0])})
     spelled = edited(flat, speller.edit)  # and again below, for transposes that then cancel
-    return edited(spelled, speller.edit) if speller.has_edited else jaxpr
+    return edited(spelled, _Speller(reaches, set()).edit) if speller.has_edited else jaxpr
 
 
 class _Speller:
@@ -67,13 +67,22 @@ class _Speller:
                 return _on_any_mesh(eqn, product), (hot[0], operands[1 - side])
         if op is lax.slice_p and self._is_sliced(in_aval(eqn).shape, out_aval(eqn).shape):
             return _on_any_mesh(eqn, partial(_read_fixed_rows, eqn)), operands
-        is_new = op is lax.pad_p and given[1].is_zero and not given[0].partial
+        is_new = _reads_all_its_slice(eqn, self._reaches)
         if is_new and self._is_sliced(out_aval(eqn).shape, in_aval(eqn).shape):
             return _on_any_mesh(eqn, partial(_add_fixed_rows, eqn)), operands
         return None
 
     def _is_sliced(self, table: tuple[int, ...], part: tuple[int, ...]) -> bool:
         return table in self._sliced and _are_few(part[0], table[0])
+
+
+def _reads_all_its_slice(eqn: JaxprEqn, reaches: Reaches) -> bool:
+    """Whether it is the gradient of a slice, from which nothing went on to pick rows."""
+    if not (eqn.primitive is lax.pad_p and reaches[eqn.invars[1]].is_zero):
+        return False
+    x = reaches[eqn.invars[0]]
+    picks_in_a_stack = x.fixed is None and reaches[eqn.outvars[0]].row_axes(out_aval(eqn).shape) > 1
+    return not (x.is_zero or 0 in x.axes or picks_in_a_stack)
 
 
 def _are_few(rows: int, height: int) -> bool:

@@ -181,3 +181,30 @@ def test_an_array_that_is_both_a_table_and_a_stack(read, flag):
 def test_an_indexed_slices_cannot_name_the_rows_of_a_stack(name):
     table = step_and_arguments(name, 200)[1][0]
     assert not is_sparse(tfl.grad(lambda table: READS[name](table, IDS).sum())(table))
+
+
+@pytest.mark.parametrize(
+    ("shape", "part"), [((3, 50, 2), 1), ((9, 50, 2), 1), ((9, 50), 1), ((500, 2), slice(2, 12))]
+)
+def test_a_lookup_in_a_slice_is_lazy_in_the_rows_looked_up(shape, part):
+    tx, table, ids = optax.adamw(0.1, weight_decay=0.5), table_of(*shape), np.array([4, 7, 4])
+    step = make_step(jax.value_and_grad, tx, lambda t, ids: jnp.sin(t[part][ids]).sum())
+    expected, arguments = np.array(table), (table, tx.init(table), ids)
+    expected[part][ids] = jax.jit(step)(*arguments)[0][part][ids]
+    assert_close(jax.jit(tfl.row_sparse(step, lazy=True))(*arguments)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "read", "tx", "lazy"),
+    [
+        ((9, 10**5, 8), lambda t, i: t[3][i], CLIPPED_ADAGRAD, False),
+        ((10**5, 8), lambda t, i: t[1:][i], CLIPPED_ADAGRAD, False),
+        ((10**5, 8), lambda t, i: t[i], optax.contrib.muon(0.1), True),
+    ],
+)
+def test_work_on_a_slice_or_a_transpose_of_a_table_is_reported(shape, read, tx, lazy):
+    step = make_step(jax.value_and_grad, tx, lambda t, ids: jnp.sin(read(t, ids)).sum())
+    table = jax.ShapeDtypeStruct(shape, jnp.float32)
+    with pytest.raises(ValueError, match="does not stay row-sparse"):
+        wrapped = tfl.row_sparse(step, strict=True, lazy=lazy)
+        jax.eval_shape(wrapped, table, jax.eval_shape(tx.init, table), IDS)
