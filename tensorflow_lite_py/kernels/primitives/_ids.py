@@ -80,4 +80,5 @@ def _show_checkify(ids: jax.Array, limit: int) -> None:
     """`checkify` cannot see into a kernel, so it gets an empty read at the same ids to check."""
     if ids.size != 0:
         numbers = lax.GatherDimensionNumbers((0,), collapsed_slice_dims=(1,), start_index_map=(1,))
-        lax.gather(jnp.zeros((0, limit), bool), unsplit(ids)[..., None], numbers, (0, 1))
+        ids = unsplit(ids)  # the empty table is made from them, so that `vmap` splits both alike
+        lax.gather(lax.broadcast(ids.any(), (0, limit)), ids[..., None], numbers, (0, 1))

@@ -17,7 +17,7 @@ from ..._arrays import Arrays, PyTree, widen
 from ._ids import pad_out_of_range, per_row
 from ._kernel import Kernel, Tangents
 from ._rows import take_rows_p
-from ._sharding import axes_of, lookup_sharding
+from ._sharding import lookup_sharding
 
 
 def look_up(table: jax.Array, ids: jax.Array, mode: str = "fill") -> jax.Array:
@@ -55,7 +55,7 @@ def _look_up(table: jax.Array, ids: jax.Array, mode: str) -> list[jax.Array]:
 
 def _look_up_jvp(primals: Arrays, tangents: Sequence[Any], mode: str) -> PyTree:
     tangent, ids = tangents[0], primals[1]
-    if not any(axes_of(jax.typeof(x)) for x in primals):
+    if lookup_sharding(*primals) is None:
         return look_up_p.bind(*primals, mode=mode), [_read(tangent, ids, mode, 0)]
     # Bags of one, because JAX 0.10 hides the shardings of a gather's gradient from the pass.
     inside = (

@@ -44,11 +44,10 @@ def sharding_of(array: jax.Array) -> NamedSharding | None:
 
 def lookup_sharding(table: jax.Array, ids: jax.Array) -> NamedSharding | None:
     """The explicit sharding of `table[ids]`: split like the ids, then like the table's columns."""
-    table_type, ids_type = jax.typeof(table), jax.typeof(ids)
-    if (split := explicit_sharding(table_type) or explicit_sharding(ids_type)) is None:
-        return None
-    spec = PartitionSpec(*ids_type.sharding.spec, *table_type.sharding.spec[1:])
-    return NamedSharding(split.mesh, spec)
+    columns, slots = jax.typeof(table).sharding, jax.typeof(ids).sharding
+    # Even if neither type is split: `vmap` hides the axis that it maps, which may be.
+    mesh = next((x.mesh for x in (columns, slots) if x.mesh.explicit_axes), None)
+    return mesh and NamedSharding(mesh, PartitionSpec(*slots.spec, *columns.spec[1:]))
 
 
 def unsplit(x: jax.Array) -> jax.Array:
