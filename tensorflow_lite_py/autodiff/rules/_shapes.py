@@ -13,7 +13,18 @@ from ..._arrays import vary_alike, vary_over
 from ..._jaxprs import bind, in_aval, out_aval
 from ..._primitives import RELABELS
 from ...kernels import on_mesh, row_axes, sharding_of, unsplit
-from .._forms import Background, Form, Part, Patch, Rows, Slots, Value, background_of, defer
+from .._forms import (
+    Background,
+    Form,
+    Part,
+    Patch,
+    Rows,
+    Running,
+    Slots,
+    Value,
+    background_of,
+    defer,
+)
 from .._interpreter import Interpreter, Results
 from ._backgrounds import after_moving
 from ._registry import rule_for
@@ -23,14 +34,16 @@ from ._registry import rule_for
 def relabel(interpreter: Interpreter, eqn: JaxprEqn, *operands: Value) -> Results:
     if len(operands) != 1 or not isinstance(x := operands[0], Form):
         return None
-    if isinstance(x, Patch) and x.background.base is not None:  # it is cheap to write
-        return None
     aval = out_aval(eqn)
     mesh, old_mesh = aval.sharding.mesh, x.aval.sharding.mesh
     if not (old_mesh.empty or mesh.empty) and mesh != old_mesh:  # the axes change their types
-        if not isinstance(x, Rows):
-            return None
-        return [Rows(aval, tuple(_on_mesh_of(aval, part, old_mesh) for part in x.parts))]
+        with jax.sharding.use_abstract_mesh(old_mesh):  # under which its ops were traced
+            if (rows := x if isinstance(x, Rows | Running) else interpreter.as_rows(x)) is None:
+                return bind(eqn, [interpreter.whole(x)])
+        parts = tuple(_on_mesh_of(aval, part, old_mesh) for part in rows.parts)
+        return [replace(rows, aval=aval, parts=parts)]
+    if isinstance(x, Patch) and x.background.base is not None:  # it is cheap to write
+        return None
 
     def relabelled(rows: jax.Array) -> jax.Array:
         if eqn.primitive is lax.stop_gradient_p:
