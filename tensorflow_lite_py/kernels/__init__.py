@@ -18,7 +18,7 @@ from .mesh._merge import (
     sum_spread,
     sum_spread_p,
 )
-from .mesh._segments import sum_segments
+from .mesh._segments import largest_in_segment, sum_segments
 from .mesh._shards import Shards
 from .mesh._spread import Spread, automatic_mesh, join_slots, joined_values, part_slots
 from .primitives._ids import (

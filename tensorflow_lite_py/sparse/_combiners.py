@@ -63,12 +63,12 @@ def only_maxima(
     if rows.size == 0 or num_segments == 0:
         return rows
     if segment_ids is not None:
-        rows, shares, segment_ids = map(kernels.unsplit, (rows, shares, segment_ids))
+        rows, shares = (kernels.split_like(x, segment_ids) for x in (rows, shares))
 
     def largest_in_bag(x: jax.Array) -> jax.Array:
-        if segment_ids is None:
+        if segment_ids is None or num_segments is None:
             return x.max(axis, keepdims=True)
-        return jax.ops.segment_max(x, segment_ids, num_segments)[segment_ids]
+        return kernels.largest_in_segment(x, segment_ids, num_segments)
 
     fixed, counts = widen(lax.stop_gradient(rows)), kernels.per_row(shares > 0, rows)
     has_nan = largest_in_bag(jnp.isnan(fixed).astype(jnp.int32)) > 0

@@ -58,10 +58,7 @@ class IndexedSlices(metaclass=_NamesTheRemedy):
                 f"dense_shape must start with a row count from 1 to {kernels.MAX_HEIGHT} "
                 f"and hold no negative size, got {shape}."
             )
-        ids, rows = (
-            kernels.unsplit(as_ids(indices, "indices")),
-            kernels.unsplit(jnp.asarray(values)),
-        )
+        ids, rows = map(kernels.unsplit, (as_ids(indices, "indices"), jnp.asarray(values)))
         if ids.ndim != 1:
             raise ValueError(
                 f"indices must be a vector, got shape {ids.shape}. "
@@ -301,10 +298,13 @@ def from_summands(parts: Summands) -> IndexedSlices:
 def summands(slices: IndexedSlices) -> Summands:
     """Any indices that are out of range have become padding."""
     shape = slices.dense_shape
-    known = slices._summands or (None if is_batched(slices) else _still_split(slices))
-    return known or Summands(
+    return _known(slices) or Summands(
         kernels.usable(slices.indices, shape[0]), (kernels.Term(slices.values),), shape
     )
+
+
+def _known(slices: IndexedSlices) -> Summands | None:
+    return slices._summands or (None if is_batched(slices) else _still_split(slices))
 
 
 def _still_split(slices: IndexedSlices) -> Summands | None:
@@ -343,12 +343,24 @@ def merged_summands(slices: IndexedSlices) -> Summands:
     return parts.merge() if parts.merged else _merge(parts)
 
 
-@jax.jit
 def concatenate(addends: Sequence[IndexedSlices]) -> IndexedSlices:
     """Their sum: all their slots, end to end."""
+    # A `jit` would forget how they are split.
+    return (_joined if any(map(is_spread, addends)) else _compiled_join)(addends)
+
+
+def _joined(addends: Sequence[IndexedSlices]) -> IndexedSlices:
+    parts = [x for x in map(_known, addends) if x and x.terms[0].rows.dtype == addends[0].dtype]
+    if len(parts) == len(addends) and (spread := kernels.Spread.joined([x.spread for x in parts])):
+        ids = kernels.join_slots([x.ids for x in parts], spread)
+        terms = tuple(term for x in parts for term in x.terms)
+        return from_summands(Summands(ids, terms, parts[0].shape, False, spread))
     ids = jnp.concatenate(vary_alike(*(x.indices for x in addends)), axis=-1)
     values = jnp.concatenate([x.values for x in addends], ids.ndim - 1)
     return showing_overflow(from_rows(ids, values, addends[0].dense_shape))
+
+
+_compiled_join = jax.jit(_joined)
 
 
 def restricted(dense: jax.Array, pattern: IndexedSlices) -> IndexedSlices:
@@ -383,9 +395,7 @@ def _into_slots(slices: IndexedSlices, axes: tuple[int, ...]) -> IndexedSlices:
     rank = slices.indices.ndim - 1
     first = rank - len(axes)
     ids, values = (
-        jax.lax.collapse(
-            jnp.moveaxis(kernels.unsplit(x), axes, range(first, rank)), first, rank + 1
-        )
+        jax.lax.collapse(jnp.moveaxis(x, axes, range(first, rank)), first, rank + 1)
         for x in (slices.indices, slices.values)
     )
     return from_rows(ids, values, slices.dense_shape)
