@@ -1,6 +1,7 @@
 """Whole programs on both kinds of axes: one device's results, at a cost that stays flat."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import cache, partial
@@ -114,8 +115,75 @@ def test_jagged_bags_and_their_gradients(combiner, kind):
 
     rng, function = np.random.default_rng(0), jit(jax.grad(loss, (0, 1), has_aux=True))
     given = normal(0, 64, 2), normal(1, 32), rng.integers(0, 64, 32), rng.integers(-1, 10, 32)
-    split = map(putting(mesh_of(4, kind), P("i")), given)
-    assert_close(function(*split), function(*given), 1e-5, 1e-5)
+    split = list(map(putting(mesh_of(4, kind), P("i")), given))
+    compiled = function.lower(*split).compile()
+    assert_close(compiled(*split), function(*given), 1e-5, 1e-5)
+    assert not gathers_rows(compiled)
+
+
+def gathers_rows(compiled):
+    return re.search(r"f32\[\d+,2\]\S* all-gather", compiled.as_text())
+
+
+def sine(table, ids):
+    return jnp.sin(tfl.embedding_lookup(table, ids)).sum()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sum_of_split_gradients_stays_split(kind):
+    def step(grad, table, ids):
+        total = grad(sine)(table, ids) - 2 * grad(sine)(table, ids[:, 0] // 2)
+        return table + total, total
+
+    given = normal(0, ROWS, 2), BATCHES["Zipf"][:12]
+    split = list(map(putting(mesh_of(2, kind), P("i")), given))
+    table, total = jit(partial(step, tfl.grad))(*split)
+    assert_close((table, total.to_dense()), jit(partial(step, jax.grad))(*given), 1e-5, 1e-5)
+    assert total.indices.tolist() == [*given[1].ravel(), *given[1][:, 0] // 2]
+    assert not gathers_rows(jit(lambda *x: step(tfl.grad, *x)[0]).lower(*split).compile())
+
+
+def summed_in_a_carry(table, ids, split):
+    def add(total, ids):
+        return total + tfl.grad(sine)(table, ids), None
+
+    return table + jax.lax.scan(add, jnp.zeros_like(table), ids.T)[0]
+
+
+def scaled_then_written(table, ids, split):
+    return table + jnp.tanh(jax.grad(sine)(table, ids)).at[ids].add(1, out_sharding=split)
+
+
+def written_then_read(table, ids, split):
+    table -= jax.grad(sine)(table, ids)
+    return table, table.at[ids[:, 0]].get(out_sharding=split)
+
+
+@pytest.mark.parametrize("step", [summed_in_a_carry, scaled_then_written, written_then_read])
+def test_rows_stay_sparse_through_an_out_sharding(step):
+    mesh, given = mesh_of(2, AxisType.Explicit), (normal(0, ROWS, 2), BATCHES["Zipf"][:8])
+    split = list(map(putting(mesh, P("i")), given))
+    sparse = tfl.row_sparse(partial(step, split=split[0].sharding), strict=True)
+    compiled = jit(sparse, donate_argnums=0).lower(*split).compile()
+    assert_close(compiled(*split), jit(partial(step, split=None))(*given), 1e-5, 1e-5)
+    assert compiled.memory_analysis().temp_size_in_bytes < ROWS * 2 * 4 / 4
+
+
+@pytest.mark.parametrize("table_split", [P(), P("model")])
+def test_vmap_over_an_explicitly_split_batch(table_split):
+    def step(grad, tx, table, ids):
+        return optax.apply_updates(table, tx.update(grad(sine)(table, ids), tx.init(table))[0])
+
+    def each(*parts):
+        return jit(jax.vmap(partial(step, *parts), (None, 0)))
+
+    mesh = Mesh(
+        np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "model"), (AxisType.Explicit,) * 2
+    )
+    table, ids = normal(0, 64, 2), np.array([[63, 1, 1], [0, 63, 32]])
+    split = putting(mesh, table_split)(table), putting(mesh, P("data"))(ids)
+    actual = each(tfl.grad, tfl.optimizers.sparse_adagrad(0.1))(*split)
+    assert_close(actual, each(jax.grad, optax.adagrad(0.1))(table, ids), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
