@@ -42,11 +42,7 @@ def slot_operands(eqn: JaxprEqn) -> list[bool] | None:
     if not all(isinstance(aval, ShapedArray) and has_elements(aval) for aval in avals):
         return None
     sums = isinstance(primitive, Summing)
-    if sums or primitive in (
-        take_rows_p,
-        *WRITES,
-        zero_padding_p,
-    ):
+    if sums or primitive in (take_rows_p, *WRITES, zero_padding_p):
         ids = avals.pop(0 if sums or primitive is zero_padding_p else 1)
         floats = all(x.dtype in FLOATS for x in avals if x.ndim)
         rows = 1 if primitive is zero_padding_p else 2 if primitive in WRITES else None

@@ -69,9 +69,7 @@ def run_at_homes(calls: Sequence[RemoteCall], axes: MeshAxes) -> list[tuple[Arra
     @fuse
     def one_round(state: PyTree) -> PyTree:
         _, waiting, results = state
-        queues = [
-            queue(homes, devices, x.capacity) for homes, x in zip(waiting, calls, strict=True)
-        ]
+        queues = [queue(own, devices, x.capacity) for own, x in zip(waiting, calls, strict=True)]
         waiting = [_left(*pair, devices) for pair in zip(waiting, queues, strict=True)]
         requests = [_request(x, own.slots, devices) for x, own in zip(calls, queues, strict=True)]
         more, requests = _swap_with_flags(_any_left(waiting, devices).any(), requests, axes)
@@ -88,9 +86,7 @@ def run_at_homes(calls: Sequence[RemoteCall], axes: MeshAxes) -> list[tuple[Arra
         ]
         return more, waiting, results
 
-    needed = ~jnp.stack(
-        [jnp.asarray(False if x.at_home is None else x.at_home) for x in calls]
-    ).all()
+    needed = ~jnp.array([x.at_home is not None and x.at_home for x in calls]).all()
     return lax.while_loop(lambda state: state[0], one_round, (needed, waiting, results))[2]
 
 
@@ -209,6 +205,4 @@ def _packed(
         moved = lax.split(collective(lax.concatenate(parts, 1)), [x.shape[1] for x in parts], 1)
         for i, x in zip(indices, moved, strict=True):
             leaves[i] = x.reshape(len(x) * len(leaves[i]) // shares, *leaves[i].shape[1:])
-    return jax.tree.unflatten(
-        structure, (x.view(y.dtype) for x, y in zip(leaves, given, strict=True))
-    )
+    return jax.tree.unflatten(structure, map(lambda x, y: x.view(y.dtype), leaves, given))

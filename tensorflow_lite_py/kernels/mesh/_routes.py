@@ -86,8 +86,7 @@ def _route_merge(job: ClosedJaxpr, place: Spread, layouts: Layouts) -> Route | N
         if rows.suits_all(count // devices, owners.size // devices, devices):
             runner = rows.sum_from_all
     # The merged slots and, of a grouping, their owners and `at_home`.
-    made = dict(zip(eqn.outvars, [split if has_homes else P(), split, P()], strict=False))
-    outputs = [made[var] for var in job.jaxpr.outvars]
+    outputs = rows.wanted(job, [split if has_homes else P(), split, P()][: len(eqn.outvars)])
     return Route(runner, place.mesh, place.axes, [split] * len(job.in_avals), outputs)
 
 

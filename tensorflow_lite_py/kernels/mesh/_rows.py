@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ..._arrays import Arrays
-from ..fusion._launch import Jobs
+from ..fusion._launch import Item, Jobs
 from ..primitives._ids import in_range, in_shard
 from ..primitives._lookups import look_up, sum_bags, sum_bags_p
 from ..primitives._merge import Term, group_ids, sum_rows, terms_of
@@ -103,9 +103,9 @@ def group_whole(jobs: Jobs, operands: Operands, axes: MeshAxes) -> list[Arrays]:
     return list(map(wanted, jobs, groups))
 
 
-def wanted(job: ClosedJaxpr, groups: Arrays) -> Arrays:
+def wanted(job: ClosedJaxpr, results: Sequence[Item]) -> Sequence[Item]:
     """A job loses any result that is not used."""
-    made = dict(zip(job.eqns[-1].outvars, groups, strict=True))
+    made = dict(zip(job.eqns[-1].outvars, results, strict=True))
     return [made[var] for var in job.jaxpr.outvars]
 
 
