@@ -90,6 +90,7 @@ def _l2_norm_jvp(axes: Axes, primals: tuple[Arrays], tangents: tuple[Arrays]) ->
 
 def shrinkage(norm: Split, limit: jax.Array, times: int = 1) -> Shrinkage:
     """How to bring `norm` down to `limit · times`. Bad norms and limits make it NaN."""
+    limit += jnp.zeros_like(norm.mantissa)  # or `vmap` over an explicit axis fails to broadcast it
     broken = ~(jnp.isfinite(norm.mantissa) & (norm.mantissa >= 0) & (limit >= 0))
     unlimited = jnp.isinf(limit) | ((norm.mantissa == 0) & (limit > 0))
     top = split(jnp.where(unlimited, 1, limit))

@@ -293,3 +293,9 @@ def test_keras_model_parallel():
         batch = putting(mesh.backend_mesh, P("batch"))((ids, targets))
         assert_exchanges_rows(jit(model.train_step).lower(state, batch).compile())
     assert_close(model.get_weights(), expected)
+
+
+def test_vmap_of_a_clip_over_an_explicitly_split_batch():
+    rows = putting(mesh_of(2, AxisType.Explicit), P("i"))(np.float32([[6, 8], [0, 1]]))
+    clipped, _ = jit(jax.vmap(partial(tfl.clip_by_global_norm, clip_norm=5.0)))(rows)
+    assert_close(clipped, np.float32([[3, 4], [0, 1]]))
