@@ -306,6 +306,32 @@ def test_an_optimizer_that_reads_every_row_raises_but_a_logged_norm_does_not():
                 train(lazily(tx), *route)
 
 
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda step, x: step(x),
+        lambda step, x: jax.lax.cond(x[0, 0] > 0, step, lambda x: x, x),
+        lambda step, x: jax.lax.fori_loop(0, 2, lambda _, x: step(x), x),
+        lambda step, x: jax.lax.while_loop(lambda x: x[0, 0] > 0, step, x),
+    ],
+    ids=["once", "cond", "scan", "while"],
+)
+def test_a_norm_or_a_mean_of_the_cache_is_found_in_any_body(repeat):
+    def trace(tx):
+        def step(table):
+            gradient = jax.grad(lambda x: jnp.sin(x[np.arange(2)]).mean())(table)
+            return table + tx.update(gradient, tx.init(table), table)[0]
+
+        return jax.eval_shape(tfl.row_sparse(partial(repeat, step)), cache)
+
+    store, cache = wide_store(None, 50, 4)
+    with store:
+        assert trace(optax.clip_by_global_norm(1.0)).shape == (50, 4)
+        for tx in optax.scale_by_trust_ratio(), optax.clip_by_block_rms(1.0):
+            with pytest.raises(ValueError, match="works row by row"):
+                trace(tx)
+
+
 def test_a_step_that_strays_to_one_row_raises():
     store, cache = counter(1000)
     early, cache = store.fetch(cache, tfl.id_keys(["a"]))
