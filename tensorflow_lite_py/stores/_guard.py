@@ -6,6 +6,7 @@ a few rows shows in an *audit*, which compares the whole cache before and after,
 """
 
 import itertools
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -24,28 +25,33 @@ _numbers = itertools.cycle(range(1, 2**16))  # for all stores, so that each know
 _marks: set[int] = set()
 
 
+def new_mark(rows: Rows, at: int) -> Rows:
+    """Writes it in those rows. Small and positive, so that only decay, and no constraint, moves it.
+
+    It differs from table to table, so that an average of one into another moves it too.
+    """
+    number = next(_numbers) * 0.6180339887498949 % 1
+    for i, own in enumerate(rows, 1):
+        draws = (np.arange(i, i + own[at].size) * number % 1).reshape(own.shape[1:])
+        own[at] = draws * 127 // 1 if own.dtype.kind in "biu" else (1 + draws) / 1024
+    _marks.add(_hash(mark := [own[at, ...].copy() for own in rows]))
+    return mark
+
+
 class Guard:
-    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
+    def __init__(self, shapes: list[tuple[int, ...]], mark: Rows = ()) -> None:
         CACHES[self] = shapes
-        self._mark: Rows = []  # a row for each table, or none if a key has the last row
+        self._mark = mark  # a row for each table, or none if a key has the last row
         self._audit: tuple[jax.Array, np.ndarray] | None = None
+        self._passed: WeakValueDictionary[int, jax.Array] = WeakValueDictionary()  # by their ids
         self._fetches = self._keys = 0
         self._has_failed = False
 
-    def new_mark(self, rows: Rows, at: int, is_written: bool = True) -> None:
-        """Small and positive, so that a constraint leaves it alone, and decay does not."""
-        number = next(_numbers) * 0.6180339887498949 % 1
-        for own in rows:
-            draws = (np.arange(1, own[at].size + 1) * number % 1).reshape(own.shape[1:])
-            own[at] = draws * 127 // 1 if own.dtype.kind in "biu" else (1 + draws) / 1024
-        self._mark = [own[at, ...].copy() for own in rows if is_written]
-        _marks.add(_hash(self._mark))
-
-    def watch(self, tables: Arrays, ids: np.ndarray, filled: np.ndarray) -> None:
+    def watch(self, tables: Arrays, mark: Rows, ids: np.ndarray, filled: np.ndarray) -> None:
         """Notes a fetch, after which a step may change only the rows `ids`."""
         self._fetches, self._keys = self._fetches + 1, self._keys + len(ids)
         is_early = self._fetches <= _FIRST_AUDITS or self._fetches.bit_count() == 1
-        self._audit, self._has_failed = None, False
+        self._mark, self._audit, self._has_failed = mark, None, False
         if is_early or self._keys >= _KEYS_PER_AUDITED_ROW * len(filled):
             # A constraint on the whole table may change the empty rows, but only once.
             is_fixed = (filled >= 0) | (self._fetches > 1)
@@ -62,7 +68,7 @@ class Guard:
             )
         if rescuing and self._has_failed:
             return
-        if self._audit and not has_moved:
+        if self._audit and not has_moved and list(map(id, tables)) != list(self._passed):
             before, after = jax.device_get((self._audit[0], _fingerprints(tables)))
             has_moved = ((before != after) & self._audit[1]).any()
         if has_moved:
@@ -74,6 +80,8 @@ class Guard:
                 "just before it; and look up with padding_id=-1. read and items still give the "
                 "rows as they are now."
             )
+        if self._audit:  # which need not be repeated for each block of an export or a save
+            self._passed = WeakValueDictionary({id(x): x for x in tables})
 
     def is_cache_among(self, arrays: Arrays) -> bool:
         def is_marked(row: np.ndarray, shape: tuple[int, ...]) -> bool:

@@ -79,8 +79,8 @@ class InMemory(Records):
             try:
                 old.resize(size)
             except (SystemError, BufferError):  # as on macOS, or if a traceback holds a view
-                self._memory[i] = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-                self._memory[i].write(old)
+                (new := mmap.mmap(-1, size, mmap.MAP_PRIVATE)).write(old)
+                self._memory[i] = new
             if _HAS_HUGE_PAGES:
                 self._memory[i].madvise(mmap.MADV_HUGEPAGE)
 

@@ -1,11 +1,15 @@
 """A table of any height, of which the device holds only the rows in use."""
 
+import contextlib
 import operator
 import os
+import signal
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, Self
 
 import jax
@@ -18,7 +22,7 @@ from ..autodiff._caches import CACHES
 from ..kernels import MAX_HEIGHT
 from ..sparse._keys import as_words, check_keys
 from ..sparse._raw_ids import PADDING
-from ._guard import Guard
+from ._guard import Guard, new_mark
 from ._host import Host
 from ._records import InMemory, OnDisk, Records, Rows, claim
 from ._tables import CacheLayout, Init, parts, put, take, transfer_size, words_of
@@ -54,6 +58,7 @@ class RowStore:
     """
 
     _open: Host | None
+    _unreturned: tuple[jax.Array, Arrays] | None  # a table that was donated, and what came of it
 
     def __init__(
         self, init: Init, cache_rows: int, *, folder: str | os.PathLike | None = None, seed: int = 0
@@ -80,14 +85,15 @@ class RowStore:
         """Brings keys' rows into the cache, in place of some that have not been used lately.
 
         Args:
-            cache: as the last step returned it. Its tables are donated, unless this raises.
+            cache: as the last step returned it. Its tables are donated. If this raises, even for
+                Ctrl-C, the store still takes it.
             keys: from `id_keys`: an array, or any pytree of them.
 
         Returns:
             `(ids, cache)`. `ids` are the keys' rows, in NumPy int32, with -1 for padding. They hold
             until the next fetch.
         """
-        host, tables, numbers = self._host, self._layout.tables_of(cache), _numbers_of(keys)
+        host, tables, numbers = self._host, self._tables_of(cache), _numbers_of(keys)
         swap = host.settle()
         if host.slots.places[-1] >= 0:  # the last batch took even the mark's row
             self._write_back(tables, np.array([self._layout.height - 1]))
@@ -96,17 +102,16 @@ class RowStore:
             swap = host.plan(numbers)
         evicted, count = self._take(tables, swap.leaving), len(swap.wanted)
         known, spare = count - len(swap.new), swap.spare
-
-        # The mark changes first, so that an interruption leaves no cache that seems good.
-        self._guard.new_mark(swap.rows, known, is_written=count < len(spare))
-        ids = host.commit(swap, evicted)
-        for part, made in self._layout.new_rows(host.seed, swap.new):
-            tables = put(tables, spare[known:][part], made)
-        tables = put(tables, np.concatenate([spare[:known], spare[count:]]), swap.rows)
-        self._guard.watch(tables, ids, host.slots.places)
-        self.hits += int(np.count_nonzero(ids >= 0)) - count
-        self.misses += count
-        return _shaped_like(keys, ids), self._layout.with_tables(cache, tables)
+        drawn, mark = list(self._layout.new_rows(host.seed, swap.new)), new_mark(swap.rows, known)
+        with self._updating(cache, tables):  # the device first: if it refuses, nothing has changed
+            tables[:] = put(tables, np.concatenate([spare[:known], spare[count:]]), swap.rows)
+            for part, made in drawn:
+                tables[:] = put(tables, spare[known:][part], made)
+            ids = host.commit(swap, evicted)
+            self._guard.watch(tables, mark if count < len(spare) else (), ids, host.slots.places)
+            self.hits += int(np.count_nonzero(ids >= 0)) - count
+            self.misses += count
+            return _shaped_like(keys, ids), self._layout.with_tables(cache, tables)
 
     def prefetch(self, keys: PyTree) -> None:
         """Starts to find and read the next `fetch`'s rows in a thread. It changes no result."""
@@ -119,7 +124,7 @@ class RowStore:
         A key that was never fetched reads the rows that it would start with.
         """
         check_keys(keys)
-        host, tables, numbers = self._settled(), self._layout.tables_of(cache), _numbers_of(keys)
+        host, tables, numbers = self._settled(), self._tables_of(cache), _numbers_of(keys)
         rows = [np.zeros((len(numbers), *x.shape), x.dtype) for x in self._layout.row]
         slots = host.index.slots[places := host.index.find(numbers)]
         cached, held = slots >= 0, (slots < 0) & (places >= 0)
@@ -142,18 +147,19 @@ class RowStore:
         load pretrained vectors, `read` their keys, and put the vectors in the table's place.
         """
         check_keys(keys)
-        host, tables, numbers = self._settled(), self._layout.tables_of(cache), _numbers_of(keys)
+        host, tables, numbers = self._settled(), self._tables_of(cache), _numbers_of(keys)
         given = [x[numbers != PADDING] for x in self._layout.rows_in(rows, np.shape(keys)[:-1])]
         places, new = host.places_of(numbers[numbers != PADDING])
         if not np.diff(np.sort(places)).all():
             raise ValueError("keys holds a key twice. Keep only the row that it is to have.")
         self._take(tables, places[:0])
-        host.records.write(places, given)
-        host.index.add(new)
-        cached = places[host.index.slots[places] >= 0]
-        loaded = host.records.read(cached, transfer_size(len(cached)))
-        tables = put(self._marked(tables), host.index.slots[cached], loaded)
-        return self._layout.with_tables(cache, tables)
+        with self._updating(cache, tables):
+            host.records.write(places, given)
+            host.index.add(new)
+            cached = places[host.index.slots[places] >= 0]
+            loaded = host.records.read(cached, transfer_size(len(cached)))
+            tables[:] = put(self._marked(tables), host.index.slots[cached], loaded)
+            return self._layout.with_tables(cache, tables)
 
     def items(self, cache: PyTree, size: int = 2**16) -> Iterator[tuple[np.ndarray, PyTree]]:
         """Yields every key, `size` at a time, with the tree that `read` gives for them."""
@@ -197,10 +203,32 @@ class RowStore:
     def _start(self, records: Records, keys: np.ndarray, seed: int) -> None:
         self._open = Host(records, keys, seed, self._layout.height)
         self._guard, self.hits, self.misses = Guard(self._layout.shapes), 0, 0
+        self._unreturned = None
 
     def _new_records(self) -> Records:
         row = self._layout.row
         return OnDisk(row, self._folder) if self._folder else InMemory(row)
+
+    def _tables_of(self, cache: PyTree) -> list[jax.Array]:
+        tables = self._layout.tables_of(cache)
+        if self._unreturned and tables[0] is self._unreturned[0]:
+            return list(self._unreturned[1])
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(cache)):
+            raise ValueError("cache is stale. Pass what the last step or fetch returned.")
+        return tables
+
+    @contextlib.contextmanager
+    def _updating(self, cache: PyTree, tables: Arrays) -> Iterator[None]:
+        """Ctrl-C waits for the block. The caller then gets no result, so `cache` stands for it."""
+        given = self._layout.tables_of(cache)[0]
+        with contextlib.ExitStack() as at_end:
+            for number in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
+                if current_thread() is main_thread() and callable(act := signal.getsignal(number)):
+                    at_end.callback(signal.signal, number, act)
+                    signal.signal(number, partial(at_end.callback, act))
+            yield
+            self._unreturned = given, tables
+        self._unreturned = None
 
     def _take(self, tables: Arrays, slots: np.ndarray, rescuing: bool = False) -> Rows:
         """Waits for the step, and checks what it has done."""
@@ -213,11 +241,12 @@ class RowStore:
 
     def _marked(self, tables: Arrays) -> Arrays:
         """With a new mark, which makes every other cache stale."""
-        self._guard = Guard(self._layout.shapes)
-        if self._host.slots.places[-1] >= 0:
-            return tables
-        self._guard.new_mark(rows := [x[None].copy() for x in self._layout.row], 0)
-        return put(tables, np.array([self._layout.height - 1]), rows)
+        mark: Rows = ()
+        if self._host.slots.places[-1] < 0:
+            mark = new_mark(rows := [x[None].copy() for x in self._layout.row], 0)
+            tables = put(tables, np.array([self._layout.height - 1]), rows)
+        self._guard = Guard(self._layout.shapes, mark)
+        return tables
 
 
 def _numbers_of(keys: PyTree) -> np.ndarray:
@@ -251,7 +280,7 @@ class RowStoreContents:
     @jax.transfer_guard("allow")
     def _to_save(self) -> dict[str, Any]:
         store, host = self.store, self.store._settled()
-        tables, changed = store._layout.tables_of(self.cache), host.slots.changed()
+        tables, changed = store._tables_of(self.cache), host.slots.changed()
         for part in parts(len(changed) + 1, max(_BLOCK_BYTES // store._layout.row_bytes, 1)):
             store._write_back(tables, changed[part])
         host.slots.note_written()
@@ -264,7 +293,7 @@ class RowStoreContents:
     @jax.transfer_guard("allow")
     def _restored(self, entries: dict[str, Any]) -> PyTree:
         store, keys = self.store, entries["keys"]
-        tables = store._layout.renewed(self.cache)
+        tables = store._layout.renewed(self.cache, store._guard.is_cache_among)
         store._start(entries["records"], keys[keys != PADDING], entries["seed"])
         return store._layout.with_tables(entries["cache"], store._marked(tables))
 

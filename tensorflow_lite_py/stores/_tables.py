@@ -64,15 +64,13 @@ class CacheLayout:
                 f"cache must be like the tree from init(), whose arrays are {self._types}, but has "
                 f"{_types(leaves)}. Pass all of it, as the last step returned it."
             )
-        if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
-            raise ValueError("cache is stale. Pass what the last step or fetch returned.")
         return self._among(leaves)
 
-    def renewed(self, cache: PyTree) -> list[jax.Array]:
+    def renewed(self, cache: PyTree, is_own: Callable[[Arrays], bool]) -> list[jax.Array]:
         """New tables in place of the cache's, since the device may have no room for both."""
         old = [x for x in self._among(jax.tree.leaves(cache)) if isinstance(x, jax.Array)]
         shardings = [x.sharding if x.committed else None for x in old]
-        for table in old:
+        for table in old if is_own(old) else ():  # another store's has rows that are nowhere else
             table.delete()
         return jax.device_put(self.tables_of(self.make(words_of(0))), shardings or None)
 

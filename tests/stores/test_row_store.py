@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 
 import tensorflow_lite_py as tfl
 from tensorflow_lite_py.autodiff._caches import CACHES
+from tensorflow_lite_py.stores import _guard, _row_store
 from tensorflow_lite_py.stores._records import Records
 from tests.support import assert_close, import_nnx
 
@@ -374,6 +375,58 @@ def test_a_stale_cache_raises_and_the_right_one_goes_on(tmp_path):
     assert len(store) == 4
 
 
+def test_a_dense_average_that_starts_late_raises_at_once():
+    store = tfl.RowStore(lambda n, key: (jnp.zeros(n), jnp.zeros(n)), 100)
+    cache = store.init()
+    for keys in EVERY_KEY[:10]:  # until no audit is due
+        _, cache = store.fetch(cache, keys)
+    with pytest.raises(ValueError, match="did not give"):
+        store.fetch((cache[0], (cache[0] + cache[1]) / 2), EVERY_KEY[0])
+
+
+def test_one_cache_is_audited_once_however_often_it_is_read(monkeypatch):
+    store, cache = counter(8)
+    cache = count(store, count(store, cache, [0]), range(5))
+    audited, audit = [], _guard._fingerprints
+    monkeypatch.setattr(_guard, "_fingerprints", lambda x: audited.append(x) or audit(x))
+    assert len(list(store.items(cache, 1))) == 5 and len(audited) == 1
+    with pytest.raises(ValueError, match="did not give"):
+        store.read(cache.at[6].add(1), EVERY_KEY)
+
+
+@pytest.mark.parametrize("call", ["fetch", "write"])
+def test_ctrl_c_loses_no_row(call, tmp_path, monkeypatch):
+    def interrupted(*args):
+        tables = put(*args)
+        signal.raise_signal(signal.SIGINT)
+        return tables
+
+    store, cache = counter(4)
+    cache, put = count(store, cache, list("aab")), _row_store.put
+    with monkeypatch.context() as patch:
+        patch.setattr(_row_store, "put", interrupted)
+        for keys in tfl.id_keys([["c", "d"], ["c", "e"]]):
+            with pytest.raises(KeyboardInterrupt):
+                getattr(store, call)(cache, keys, *[np.zeros(2)] * (call == "write"))
+    tfl.save_checkpoint(tmp_path, 0, store.contents(cache))
+    assert counts(store, count(store, cache, ["a"]), list("abc")) == [3, 1, 0]
+    with pytest.raises(ValueError, match="stale"):
+        count(store, cache, ["a"])
+    cache = tfl.restore_checkpoint(tmp_path, store.contents(cache))
+    assert counts(store, cache, list("abc")) == [2, 1, 0]
+
+
+@pytest.mark.parametrize("failing", ["_tables.CacheLayout.new_rows", "_tables._put"])
+def test_a_fetch_that_the_device_refuses_changes_nothing(failing, monkeypatch):
+    store, cache = counter(3)
+    cache = count(store, cache, list("aab"))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(f"tensorflow_lite_py.stores.{failing}", lambda *_: 1 / 0)
+        count(store, cache, list("cd"))
+    assert len(store) == 2
+    assert counts(store, count(store, cache, list("ac")), list("abcd")) == [3, 1, 1, 0]
+
+
 def test_a_full_disk_raises_and_loses_nothing(tmp_path):
     store, cache = counter(2000, folder=tmp_path)
     cache = count(store, cache, range(1000))
@@ -480,6 +533,37 @@ def test_a_failed_restore_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="checksum"):
         tfl.restore_checkpoint(tmp_path, {"words": store.contents(cache)})
     assert [x[0] for x in counts(store, cache, [0, 50, 139])] == [1, 2, 1]
+
+
+def test_a_restore_deletes_its_own_stores_cache_and_no_other(tmp_path):
+    (store, cache), (other, blank) = counter(4), counter(4)
+    tfl.save_checkpoint(tmp_path, 0, store.contents(cache := count(store, cache, ["a"])))
+    tfl.restore_checkpoint(tmp_path, other.contents(blank))
+    assert blank.is_deleted()
+    assert counts(other, tfl.restore_checkpoint(tmp_path, other.contents(cache)), ["a"]) == [1]
+    assert counts(store, cache, ["a"]) == [1]
+
+
+def test_a_partial_restore_does_not_take_one_table_for_another(tmp_path):
+    def contents(names):
+        store = tfl.RowStore(lambda n, key: {x: jnp.zeros(n, jnp.bfloat16) for x in names}, 2)
+        return store.contents(store.fetch(store.init(), EVERY_KEY[0])[1])
+
+    tfl.save_checkpoint(tmp_path, 0, {"words": contents("ab"), "more": np.zeros((0, 2))})
+    tfl.restore_checkpoint(tmp_path, {"words": contents("ab")}, partial=True)
+    with pytest.raises(ValueError, match="'words/cache/a' is in the checkpoint"):
+        tfl.restore_checkpoint(tmp_path, {"words": contents("b")}, partial=True)
+
+
+def test_empty_batches_and_an_empty_store(tmp_path):
+    store, cache = counter(2, folder=tmp_path / "rows")
+    for step, words in enumerate([[], [None], ["a"], []]):
+        store.prefetch(keys := tfl.id_keys(words))
+        cache = count(store, store.write(cache, keys, np.ones(len(words))), words)
+        tfl.save_checkpoint(tmp_path, step, store.contents(cache), incremental=True, keep=1)
+        cache = tfl.restore_checkpoint(tmp_path, store.contents(cache))
+        assert counts(store, cache, words) == [2 * bool(x) for x in words]
+    assert len(store) == 1
 
 
 def sample_store(rows):

@@ -94,9 +94,13 @@ def description(leaf: Any) -> dict[str, Any]:
 
 def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: bool) -> None:
     problems = [f"{name!r} is not in the checkpoint" for name in entries if name not in saved]
+    caches = tuple(
+        n[: -len("records")] + "cache" for n in entries if isinstance(entries[n], Records)
+    )
     for name, old in saved.items():
         if name not in entries:
-            problems += [] if partial else [f"{name!r} is in the checkpoint, but not in state"]
+            if not partial or (name.startswith(caches) and 0 in old.shape):  # a part of each record
+                problems.append(f"{name!r} is in the checkpoint, but not in state")
             continue
         new = description(leaf := entries[name])
         if (
@@ -126,5 +130,5 @@ def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: 
             f"state does not match {path}, so nothing was restored:\n  "
             + "\n  ".join(problems)
             + "\nMake every Variable before restoring; for an Optimizer, call its build method. "
-            "partial=True allows fewer names and taller tables."
+            "partial=True allows fewer names and taller tables, outside a RowStore."
         )
