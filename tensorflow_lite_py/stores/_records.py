@@ -23,6 +23,9 @@ class Records:
     """To a checkpoint, it is an array of words that is read and written a block at a time."""
 
     dtype = np.dtype(np.uint32)
+    _grow: Callable[[int], None]
+    _load: Callable[[np.ndarray, Rows], None]  # fills the bytes of each table's rows at some places
+    _store: Callable[[np.ndarray, Rows], None]
 
     def __init__(self, row: Rows) -> None:
         self._row, self._ends = row, np.cumsum([x.nbytes for x in row])
@@ -55,15 +58,6 @@ class Records:
 
     def _fields(self, words: np.ndarray) -> Rows:
         return np.split(words.view(np.uint8), self._ends, 1)[:-1]
-
-    def _grow(self, height: int) -> None:
-        raise NotImplementedError
-
-    def _load(self, places: np.ndarray, out: Rows) -> None:
-        raise NotImplementedError
-
-    def _store(self, places: np.ndarray, rows: Rows) -> None:
-        raise NotImplementedError
 
 
 class InMemory(Records):

@@ -7,7 +7,6 @@ import signal
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any, Self
@@ -169,7 +168,7 @@ class RowStore:
     def contents(self, cache: PyTree) -> "RowStoreContents":
         """Stands for the store and its cache in a checkpoint's state, at any `cache_rows`.
 
-        `restore_checkpoint` replaces all that the store holds, and deletes the cache's tables.
+        `restore_checkpoint` replaces all that the store holds, and deletes its own cache's tables.
         Its result has a new cache in this object's place.
         """
         return RowStoreContents(self, cache)
@@ -225,7 +224,7 @@ class RowStore:
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
                 if current_thread() is main_thread() and callable(act := signal.getsignal(number)):
                     at_end.callback(signal.signal, number, act)
-                    signal.signal(number, partial(at_end.callback, act))
+                    signal.signal(number, lambda *args, act=act: at_end.callback(act, *args))
             yield
             self._unreturned = given, tables
         self._unreturned = None
@@ -257,12 +256,9 @@ def _numbers_of(keys: PyTree) -> np.ndarray:
 
 
 def _shaped_like(keys: PyTree, ids: np.ndarray) -> PyTree:
-    def next_part(own: np.ndarray) -> np.ndarray:
-        nonlocal ids
-        part, ids = ids[: own.size // 2], ids[own.size // 2 :]
-        return part.reshape(own.shape[:-1])
-
-    return jax.tree.map(next_part, keys)
+    sizes = [x.size // 2 for x in jax.tree.leaves(keys)]
+    split = iter(np.split(ids, np.cumsum(sizes)))
+    return jax.tree.map(lambda own: next(split).reshape(own.shape[:-1]), keys)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Builds an array in memory that XLA owns.
+"""The memory for a restored array, which XLA must own, and for the copy of a state being saved.
 
 On a CPU, JAX can borrow NumPy's memory, but never donate it. So the first step after a restore
 would copy the whole state.
@@ -21,6 +21,7 @@ from ._boxes import Box, Shape, all_of, box_at, shape_of
 Fill = Callable[[Box, np.ndarray], object]  # writes one shard's values
 
 _WORTH_COMPILING = 2**22  # bytes. A smaller shard is filled in NumPy, and then copied.
+_spare: dict[int, np.ndarray] = {}  # at most one, by its size
 
 
 def in_numpy(box: Box, dtype: np.dtype, fill: Fill, skew: int = 0) -> np.ndarray:
@@ -41,7 +42,7 @@ def in_jax(shape: Shape, dtype: np.dtype, sharding: Any, fill: Fill) -> jax.Arra
                 array = _unwritten(shape_of(box), dtype).block_until_ready()
         address = array.unsafe_buffer_pointer()
         if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy does, since small pages are slow to take
-            advise(address, size, mmap.MADV_HUGEPAGE)
+            _advise(address, size, mmap.MADV_HUGEPAGE)
         memory = (ctypes.c_char * size).from_address(address)  # nothing else has seen it yet
         fill(box, np.frombuffer(memoryview(memory), dtype).reshape(shape_of(box)))
         return array
@@ -66,7 +67,21 @@ def _unwritten(shape: Shape, dtype: np.dtype) -> jax.Array:
     return buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(shape, dtype))()
 
 
-def advise(address: int, size: int, advice: int) -> None:
+def reused(size: int) -> np.ndarray:
+    """The last copy's memory, if it fits. In a virtual machine, fresh pages are 50 times slower."""
+    memory = _spare.pop(size, None)
+    _spare.clear()
+    return aligned_empty((size,), np.dtype(np.uint8)) if memory is None else memory
+
+
+def release(memory: np.ndarray) -> None:
+    """Until it is reused, the system may take it back."""
+    if hasattr(mmap, "MADV_FREE"):
+        _advise(memory.ctypes.data, len(memory), mmap.MADV_FREE)
+        _spare[len(memory)] = memory
+
+
+def _advise(address: int, size: int, advice: int) -> None:
     """About the pages that lie wholly within that memory."""
     start, stop = address + -address % mmap.PAGESIZE, address + size
     if (size := stop - stop % mmap.PAGESIZE - start) > 0:

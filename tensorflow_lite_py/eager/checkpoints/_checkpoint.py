@@ -6,33 +6,25 @@ from pathlib import Path
 import jax
 
 from ..._arrays import PyTree
-from ...stores._records import OnDisk, Records
-from .._names import path_name
+from ...stores._records import OnDisk
+from ...stores._row_store import RowStoreContents
+from .._names import joined, path_name
 from ..variables import _tracing
 from ..variables._access import peek
 from ..variables._cell import locked
 from ..variables._variable import assign_all, cell_of, cells_of, is_variable
 from . import _background as background
 from . import _commits as commits
-from . import _copies as copies
-from . import _errors as errors
+from . import _entries as naming
 from . import _folders as folders
 from . import _following as following
 from . import _manifests as manifests
 from . import _reading as reading
 from . import _storage as storage
-from . import _stores as stores
 from . import _writing as writing
-from ._entries import (
-    check_match,
-    check_same_training,
-    description,
-    entries_of,
-    holds_variables,
-    trained_by,
-)
+from ._buffers import release
 from ._folders import Directory
-from ._leaves import Held, check_savable, like
+from ._leaves import Held, check_savable, copied, like
 from ._processes import Team
 
 
@@ -68,13 +60,14 @@ def save_checkpoint(
     """
     storage.tensorstore()
     path = folders.local_path(directory) / str(folders.as_count(step, "step", least=0))
-    entries = entries_of(stores.to_save(state))
+    entries = naming.entries_of(naming.with_stores(lambda x, *_: x._to_save(), state))
+    naming.check_no_bare_cache(entries)
     keep = None if keep is None else folders.as_count(keep, "keep", least=1)
     for name, leaf in entries.items():
         check_savable(name, leaf)
     background.raise_any_failure()
-    described = [{"name": name, **description(x)} for name, x in entries.items()]
-    facts, team = {"entries": described, "trains": trained_by(state, entries)}, Team()
+    described = [{"name": name, **naming.description(x)} for name, x in entries.items()]
+    facts, team = {"entries": described, "trains": naming.trained_by(state, entries)}, Team()
 
     def write(draft: Path) -> None:
         chain = team.first(lambda: writing.chain_of(commit.parent())) if incremental else []
@@ -88,8 +81,8 @@ def save_checkpoint(
             commit.run(write)
             rest = [commit.note_return]
         else:
-            values, memory = copies.copied(values)
-            rest = [lambda: commit.run(write), commit.note_return, lambda: copies.release(memory)]
+            values, memory = copied(values)
+            rest = [lambda: commit.run(write), commit.note_return, lambda: release(memory)]
     if not wait:
         return background.start(path, *rest)
     commit.note_return()
@@ -132,32 +125,34 @@ def restore_checkpoint(
     [1.0, 1.0]
     """
     storage.tensorstore()
-    entries, root = entries_of(stores.to_restore(state, {})), folders.local_path(directory)
     step = None if step is None else folders.as_count(step, "step", least=0)
-    if since is not None:
-        since = folders.as_count(since, "since", least=0)
-        for name, leaf in entries.items():
-            if isinstance(leaf, Records):
-                raise ValueError("A RowStore is restored whole. Leave since out.")
-            check_savable(name, leaf)
-    elif donate:
+    since = None if since is None else folders.as_count(since, "since", least=0)
+    if donate and since is None:
         raise ValueError("donate needs since. To spare memory, restore into ShapeDtypeStructs.")
-    background.wait(root)
+    background.wait(root := folders.local_path(directory))
     team = Team()
     number, is_last = team.first(lambda: _find(directory, step, since))
-    with errors.reading(path := root / str(number), team):
+    with reading.judging_errors(path := root / str(number), team):
         manifest = team.first(lambda: manifests.load(path))
         saved, trains = manifest.entries, dict(manifest.facts.get("trains", {}))
-    if (spread := stores.to_restore(state, saved)) is not state:  # now with the stores' heights
-        entries = entries_of(spread)
-    check_match(saved, entries, path, partial)
-    check_same_training(trains, trained_by(state, entries))
+
+    def blank(contents: RowStoreContents, name: str, _: object) -> PyTree:
+        if since is not None:
+            raise ValueError("A RowStore is restored whole. Leave since out.")
+        keys = saved.get(joined(name, "keys"))  # if it is missing, the names will not match
+        return contents._to_restore(keys.shape[0] if keys and keys.shape else 0)
+
+    entries = naming.entries_of(spread := naming.with_stores(blank, state))
+    for name in () if since is None else entries:
+        check_savable(name, entries[name])
+    naming.check_match(saved, entries, path, partial)
+    naming.check_same_training(trains, naming.trained_by(state, entries))
     variables = {name: x for name, x in entries.items() if is_variable(x)}
     with _tracing.under(_tracing.EAGER):
         old = {} if since is None else entries | {name: x.value for name, x in variables.items()}
         changes = {} if since is None else following.changes(since, manifest, old, partial, team)
         others = {name: x for name, x in entries.items() if name not in changes}
-        with errors.reading(path, team):
+        with reading.judging_errors(path, team):
             arrays = reading.read(manifest, others, team)
         spare = following.unshared(old) - variables.keys() if donate else set()
         for name, patches in changes.items():  # only now that nothing more can be found wrong
@@ -168,11 +163,11 @@ def restore_checkpoint(
         following.remember(values[name], saved[name])
     commits.note_restore(path, is_last)
     spread = jax.tree.map_with_path(
-        lambda path, leaf: leaf if holds_variables(leaf) else values[path_name(path)],
+        lambda path, leaf: leaf if naming.holds_variables(leaf) else values[path_name(path)],
         spread,
         is_leaf=is_variable,
     )
-    return stores.restored(state, spread)
+    return naming.with_stores(lambda x, _, own: x._restored(own), state, spread)
 
 
 def _find(directory: Directory, step: int | None, since: int | None) -> tuple[int, bool]:

@@ -1,6 +1,7 @@
 """Names the values of a state, and compares them with those that a checkpoint lists."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from ..._arrays import PyTree, is_array
+from ...autodiff._caches import CACHES
 from ...stores._records import Records
+from ...stores._row_store import RowStore, RowStoreContents
 from .._names import joined, path_name
 from .._optimizer import Optimizer, keys_of
 from .._store import VariableStore
@@ -39,6 +42,8 @@ def entries_of(state: PyTree) -> Entries:
             found += [(joined(name, key), variable) for key, variable in state_of(leaf).items()]
         elif isinstance(leaf, VariableStore):
             found += [(joined(name, key), variable) for key, variable in leaf.variables.items()]
+        elif isinstance(leaf, RowStore):
+            raise TypeError("state holds a RowStore. Put store.contents(cache) in its place.")
         elif _is_more_than_an_array(leaf):
             raise TypeError(
                 f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, of which a "
@@ -56,6 +61,27 @@ def entries_of(state: PyTree) -> Entries:
     if repeated := [name for name, count in Counter(n for n, _ in found).items() if count > 1]:
         raise ValueError(f"state holds two values under each of the names {repeated}. Rename one.")
     return dict(found)
+
+
+def with_stores(change: Callable[..., Any], state: PyTree, *others: PyTree) -> PyTree:
+    """The last tree, with `change(contents, name, its part)` wherever `state` has a store."""
+
+    def visit(path: Any, *own: Any) -> Any:
+        is_store = isinstance(own[0], RowStoreContents)
+        return change(own[0], path_name(path), own[-1]) if is_store else own[-1]
+
+    if not any(isinstance(x, RowStoreContents) for x in jax.tree.leaves(state, is_variable)):
+        return (state, *others)[-1]
+    return jax.tree.map_with_path(visit, state, *others, is_leaf=is_variable)
+
+
+def check_no_bare_cache(entries: Entries) -> None:
+    arrays = [x for x in entries.values() if isinstance(x, jax.Array)]
+    if any(guard.is_cache_among(arrays) for guard in list(CACHES)):
+        raise ValueError(
+            "state holds a RowStore's cache, which has only some of its rows. Put "
+            "store.contents(cache) in its place."
+        )
 
 
 def _is_more_than_an_array(leaf: object) -> bool:
@@ -94,9 +120,8 @@ def description(leaf: Any) -> dict[str, Any]:
 
 def check_match(saved: dict[str, Saved], entries: Entries, path: Path, partial: bool) -> None:
     problems = [f"{name!r} is not in the checkpoint" for name in entries if name not in saved]
-    caches = tuple(
-        n[: -len("records")] + "cache" for n in entries if isinstance(entries[n], Records)
-    )
+    stores = [name for name, leaf in entries.items() if isinstance(leaf, Records)]
+    caches = tuple(name.removesuffix("records") + "cache" for name in stores)
     for name, old in saved.items():
         if name not in entries:
             if not partial or (name.startswith(caches) and 0 in old.shape):  # a part of each record

@@ -116,10 +116,9 @@ def _entries_at(path: Path) -> tuple[dict[str, Saved], bool]:
     """What is known of a step, and whether that is all. If it is gone, the next one knows some."""
     with contextlib.suppress(*manifests.UNREADABLE):
         entries = manifests.load(path).entries
-        bare = {name: x for name, x in entries.items() if x.checksum is None}
-        return entries | {
-            n: x._replace(checksum=checksum_of_files(x)) for n, x in bare.items()
-        }, True
+        for name in [name for name, x in entries.items() if x.checksum is None]:  # in format 1
+            entries[name] = entries[name]._replace(checksum=checksum_of_files(entries[name]))
+        return entries, True
     for step in (x.number for x in steps_in(path.parent) if x.number > int(path.name)):
         with contextlib.suppress(*manifests.UNREADABLE):
             later = manifests.load(path.with_name(str(step)))

@@ -11,8 +11,8 @@ from ...sparse._sealed import is_sealed as is_key
 from ...stores._records import Records
 from ..variables._variable import cell_of, is_variable
 from . import _boxes as boxes
-from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, within
-from ._buffers import Fill, in_jax, in_numpy
+from ._boxes import Box, Shape, all_of, box_at, chunk_of, cut, row_axes, shape_of, within
+from ._buffers import Fill, in_jax, in_numpy, reused
 from ._processes import in_threads
 from ._storage import tensorstore
 
@@ -89,6 +89,19 @@ class Held(NamedTuple):
     def copy_shard(self, box: Box, out: np.ndarray) -> None:
         blocks = cut(box, self.chunk) if all(box) else []
         in_threads(lambda x: np.copyto(out[within(box, x)], self.read(box, x)), blocks)
+
+
+def copied(values: list[Held]) -> tuple[list[Held], np.ndarray]:
+    """Values that no step can donate or change, and the memory that they lie in."""
+    sizes = [math.prod(shape_of(box)) * x.dtype.itemsize for x in values for box in x.shards]
+    *starts, size = np.cumsum([0, *(x + -x % 64 for x in sizes)]).tolist()
+    memory, offsets = reused(size), iter(starts)
+
+    def copy(held: Held, box: Box) -> np.ndarray:
+        held.copy_shard(box, out := np.ndarray(shape_of(box), held.dtype, memory, next(offsets)))
+        return out
+
+    return [x._replace(shards={box: copy(x, box) for box in x.shards}) for x in values], memory
 
 
 def plain(block: np.ndarray) -> np.ndarray:

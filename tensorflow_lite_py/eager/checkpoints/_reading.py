@@ -1,10 +1,15 @@
-"""Reads a value, block by block, into the one buffer that then holds it."""
+"""Reads a value, block by block, into the one buffer that then holds it, and finds any damage."""
 
 import contextlib
+import errno
 import functools
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..._arrays import aligned_empty
@@ -15,14 +20,18 @@ from . import _storage as storage
 from ._boxes import Box, all_of, cut, overlap, shape_of, within
 from ._buffers import in_numpy
 from ._checksums import share_of, total
+from ._commits import note_damage
 from ._entries import Entries
-from ._folders import steps_in
+from ._folders import step_at, steps_in
 from ._leaves import Held, built, plain
-from ._manifests import Manifest, Saved
+from ._manifests import LaterFormatError, Manifest, Saved
 from ._processes import Team, in_threads
 from ._storage import ARRAYS, StoredArray
 
 Shares = set[tuple[Box, int]]  # of a checksum. A box that several processes hold counts once.
+
+_SIGNS_OF_DAMAGE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR
+_NEVER_DAMAGE = MemoryError, ImportError, LaterFormatError, jax.errors.JaxRuntimeError
 
 
 def read(manifest: Manifest, entries: Entries, team: Team) -> Entries:
@@ -62,7 +71,33 @@ def read_box(
     return total(shares, first.version)
 
 
-def last_sound_step(root: Path) -> int | None:
+@contextlib.contextmanager
+def judging_errors(path: Path, team: Team) -> Iterator[None]:
+    """Tells a damaged checkpoint from a machine that cannot read just now."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, _NEVER_DAMAGE) or "can't start new thread" in str(error):
+            raise
+        quoted = re.search(r"os_error_code='(\d+)'", str(error))  # as TensorStore gives it
+        code = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        if code and code not in _SIGNS_OF_DAMAGE:
+            raise OSError(code, os.strerror(code), str(path)) from error
+        if team.first(lambda: step_at(path)) is None:
+            raise FileNotFoundError(
+                f"{path} was deleted while it was being read, so nothing was restored. Restore a "
+                "later step, and save with a larger keep."
+            ) from error
+        note_damage(path.parent)
+        sound = team.first(lambda: _last_sound_step(path.parent))
+        advice = "No step there is whole" if sound is None else f"Step {sound} is whole"
+        raise ValueError(
+            f"{path} is damaged, or a step that it builds on is, so nothing was restored. "
+            f"{advice}. The cause: {error}"
+        ) from error
+
+
+def _last_sound_step(root: Path) -> int | None:
     """Reads the files, but holds only a few blocks at a time."""
 
     @functools.cache
@@ -89,9 +124,8 @@ def checksum_of_files(saved: Saved) -> int:
     stored = StoredArray(saved, ARRAYS)
 
     def share(block: Box) -> int:
-        return read_box(
-            [saved], ARRAYS, stored, block, aligned_empty(shape_of(block), stored.dtype)
-        )
+        out = aligned_empty(shape_of(block), stored.dtype)
+        return read_box([saved], ARRAYS, stored, block, out)
 
     blocks = cut(all_of(stored.store.shape), stored.chunk)  # opening it checks all its metadata
     return total(in_threads(share, blocks), saved.version)
