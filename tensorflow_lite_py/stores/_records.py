@@ -23,6 +23,9 @@ class Records:
     """To a checkpoint, it is an array of words that is read and written a block at a time."""
 
     dtype = np.dtype(np.uint32)
+    _grow: Callable[[int], None]
+    _load: Callable[[np.ndarray, Rows], None]  # fills the bytes of each table's rows at some places
+    _store: Callable[[np.ndarray, Rows], None]
 
     def __init__(self, row: Rows) -> None:
         self._row, self._ends = row, np.cumsum([x.nbytes for x in row])
@@ -56,15 +59,6 @@ class Records:
     def _fields(self, words: np.ndarray) -> Rows:
         return np.split(words.view(np.uint8), self._ends, 1)[:-1]
 
-    def _grow(self, height: int) -> None:
-        raise NotImplementedError
-
-    def _load(self, places: np.ndarray, out: Rows) -> None:
-        raise NotImplementedError
-
-    def _store(self, places: np.ndarray, rows: Rows) -> None:
-        raise NotImplementedError
-
 
 class InMemory(Records):
     """A mapping grows with no copy and keeps its huge pages, which a NumPy array cannot."""
@@ -79,8 +73,8 @@ class InMemory(Records):
             try:
                 old.resize(size)
             except (SystemError, BufferError):  # as on macOS, or if a traceback holds a view
-                self._memory[i] = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-                self._memory[i].write(old)
+                (new := mmap.mmap(-1, size, mmap.MAP_PRIVATE)).write(old)
+                self._memory[i] = new
             if _HAS_HUGE_PAGES:
                 self._memory[i].madvise(mmap.MADV_HUGEPAGE)
 
