@@ -38,11 +38,7 @@ template <class Kind>
 }
 
 void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
-  struct Task {
-    const Job* job;
-    Range range;
-  };
-  std::vector<Task> tasks;
+  std::vector<std::pair<const Job*, Range>> tasks;
   int64_t floats = 0;
   for (const Job& job : jobs) {
     int64_t items = std::visit([](auto& kind) { return kind.items(); }, job);
@@ -56,17 +52,16 @@ void RunJobs(ffi::ThreadPool& pool, std::vector<Job>& jobs) {
   }
   // A grouping cannot be shared, so it would keep the other threads waiting if it came last.
   std::stable_partition(tasks.begin(), tasks.end(),
-                        [](Task task) { return std::holds_alternative<Grouping>(*task.job); });
+                        [](auto task) { return std::holds_alternative<Grouping>(*task.first); });
   // A first phase of its own would cost a second wake-up, so each job's first task prepares it.
   std::vector<std::once_flag> prepared(jobs.size());
   int64_t helpers = std::min(pool.num_threads() - 1, floats / kFloatsPerHelper);
   ParallelFor(pool, helpers, jobs.size() + tasks.size(), [&](size_t index) {
-    size_t job = index < jobs.size() ? index : tasks[index - jobs.size()].job - jobs.data();
+    size_t job = index < jobs.size() ? index : tasks[index - jobs.size()].first - jobs.data();
     std::call_once(prepared[job],
                    [&] { std::visit([](auto& kind) { kind.Prepare(); }, jobs[job]); });
     if (index < jobs.size()) return;
-    Range range = tasks[index - jobs.size()].range;
-    std::visit([&](auto& kind) { Run(kind, range); }, jobs[job]);
+    std::visit([&](auto& kind) { Run(kind, tasks[index - jobs.size()].second); }, jobs[job]);
   });
 }
 
@@ -93,14 +88,6 @@ ffi::Error Launch(ffi::ThreadPool pool, ffi::Span<const int64_t> numbers,
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "The row kernels ran out of memory.");
 }
 
-auto Signature() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Attr<ffi::Span<const int64_t>>("plan")
-      .RemainingArgs()
-      .RemainingRets();
-}
-
 }  // namespace
 }  // namespace tfl
 
@@ -109,7 +96,12 @@ auto Signature() {
 // A digest of these files, by which _library.py notices a library built from other ones.
 extern "C" const char* tfl_source_digest() { return TFL_SOURCE_DIGEST; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch, tfl::Launch, tfl::Signature());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tfl_launch, tfl::Launch,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<xla::ffi::Span<const int64_t>>("plan")
+                                  .RemainingArgs()
+                                  .RemainingRets());
 
 extern "C" void tfl_hash_texts(const char* data, const int64_t* offsets, uint64_t* out, int64_t n) {
   for (int64_t i = 0; i < n; i += tfl::kTexts) {
@@ -120,10 +112,8 @@ extern "C" void tfl_hash_texts(const char* data, const int64_t* offsets, uint64_
 // The best build for this processor, by its name in _build.py. The portable one is asked.
 extern "C" const char* tfl_best_instructions() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return "avx512";
-  }
+  bool is_wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (is_wide && __builtin_cpu_supports("avx512vl")) return "avx512";
   if (__builtin_cpu_supports("avx2")) return "avx2";  // every such processor has F16C too
 #endif
   return "portable";

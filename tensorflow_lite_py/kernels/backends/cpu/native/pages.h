@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdint>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -14,6 +13,7 @@
 
 #if defined(__linux__)
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
@@ -31,6 +31,16 @@ inline void Advise(const char* data, int64_t bytes, int advice) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
 }
 
+// From 32 MiB up, the block that holds all XLA's temporaries is mapped afresh in each call. Linux
+// tells its bounds from 6.11 on, by PROCMAP_QUERY, which older headers lack.
+inline void UseHugePagesForBlockOf(const char* data) {
+  uintptr_t query[13] = {sizeof query, 0, reinterpret_cast<uintptr_t>(data)};
+  const int file = data > sbrk(0) ? open("/proc/self/maps", O_RDONLY | O_CLOEXEC) : -1;
+  if (file >= 0) ioctl(file, _IOWR('f', 17, uint64_t[13]), query), close(file);
+  const int64_t bytes = query[4] - query[3];
+  if (bytes >= 16 * kHugePage) Advise(reinterpret_cast<char*>(query[3]), bytes, MADV_HUGEPAGE);
+}
+
 // XLA lays its temporaries end to end, so neighbours are taken as one, with the pages between them.
 inline void UseHugePagesForResults(std::vector<Rows>& results) {
   std::sort(results.begin(), results.end(), [](auto& a, auto& b) { return a.data < b.data; });
@@ -39,6 +49,7 @@ inline void UseHugePagesForResults(std::vector<Rows>& results) {
     while (i < results.size() && results[i].data < end + kCacheLine) {
       end = results[i].data + results[i].bytes(), ++i;
     }
+    if (end - begin >= kHugePage / 2) UseHugePagesForBlockOf(begin);
     if (end - begin >= 2 * kHugePage) Advise(begin, end - begin, MADV_HUGEPAGE);
   }
 }
