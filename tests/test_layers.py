@@ -13,7 +13,7 @@ import tensorflow_lite_py as tfl
 ROOT = Path(tfl.__file__).parent
 # Lowest first. A module belongs to the longest name that it starts with.
 LAYERS = """
-    _arrays _hashing _splices _jaxprs _primitives _drafts _optional _pickles _callers
+    _arrays _hashing _interrupts _splices _jaxprs _primitives _drafts _optional _pickles _callers
     kernels.primitives kernels.fusion kernels.backends.base kernels.backends.xla
     kernels.backends.accelerator kernels.backends.cpu kernels.mesh kernels.backends kernels
     _norms sparse ops metrics sampling losses

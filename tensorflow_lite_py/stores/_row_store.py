@@ -3,12 +3,10 @@
 import contextlib
 import operator
 import os
-import signal
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from threading import current_thread, main_thread
 from typing import Any, Self
 
 import jax
@@ -17,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._arrays import Arrays, PyTree, as_size, is_array
+from .._interrupts import Uninterrupted
 from ..autodiff._caches import CACHES
 from ..kernels import MAX_HEIGHT
 from ..sparse._keys import as_words, check_keys
@@ -220,11 +219,7 @@ class RowStore:
     def _updating(self, cache: PyTree, tables: Arrays) -> Iterator[None]:
         """Ctrl-C waits for the block. The caller then gets no result, so `cache` stands for it."""
         given = self._layout.tables_of(cache)[0]
-        with contextlib.ExitStack() as at_end:
-            for number in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
-                if current_thread() is main_thread() and callable(act := signal.getsignal(number)):
-                    at_end.callback(signal.signal, number, act)
-                    signal.signal(number, lambda *args, act=act: at_end.callback(act, *args))
+        with Uninterrupted():
             yield
             self._unreturned = given, tables
         self._unreturned = None

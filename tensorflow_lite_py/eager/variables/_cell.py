@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 
 from ..._arrays import is_inexact
+from ..._interrupts import Uninterrupted
 from ...sparse._indexed_slices import Gradient
 from ._aliases import alias_of, is_worth_sparing, may_have_alias
-from ._interrupts import Uninterrupted
 from ._placement import ANYWHERE, Placement
 
 _IN_CALLBACK = (
