@@ -51,6 +51,9 @@ def trace_step(step: Callable[..., PyTree], args: PyTree, kwargs: PyTree, check:
         objects = jax.tree.leaves((args, kwargs), lambda x: type(x) not in (dict, list, tuple))
         before = jax.tree.leaves(objects)
         result, changes = step(*args, **kwargs), find_changes() if graph else {}
+        if changes is None and check and not nodes_of(result)[0]:
+            raise _lost("NNX")
+        changes = changes or {}
         now = enumerate(zip(entries, map(_entry, places, entries), strict=True))
         rebound = {i: (old, new) for i, (old, new) in now if new is not old}
         outputs = result, *({i: new for i, (_, new) in x.items()} for x in (changes, rebound))
@@ -85,17 +88,20 @@ class _Graph:
         self._definition, state = nnx.split(nodes)
         self._leaves, self._structure = jax.tree.flatten(state)
 
-    def joined(self, copies: PyTree) -> tuple[list[PyTree], Callable[[], _Changes]]:
-        """The copies, sharing what the originals share, and a way to find their changes."""
+    def joined(self, copies: PyTree) -> tuple[list[PyTree], Callable[[], _Changes | None]]:
+        """The copies, sharing what the originals share, and a way to find their changes.
+
+        That gives None if more than their Variables' values has changed.
+        """
         originals = map(id, jax.tree.leaves(self._nodes))
         tracers = dict(zip(originals, jax.tree.leaves(copies), strict=True))
         before = [tracers.get(id(leaf), leaf) for leaf in self._leaves]
         nodes = self._nnx.merge(self._definition, jax.tree.unflatten(self._structure, before))
 
-        def find_changes() -> _Changes:
+        def find_changes() -> _Changes | None:
             definition, state = self._nnx.split(nodes)
             if definition != self._definition:
-                return {}
+                return None
             pairs = enumerate(zip(before, jax.tree.leaves(state), strict=True))
             return {position: (old, new) for position, (old, new) in pairs if new is not old}
 
@@ -123,9 +129,13 @@ def _entry(place: tuple[PyTree, Any], if_removed: PyTree) -> PyTree:
 def _check_none_lost(objects: Sequence[object], kept: set[int]) -> None:
     for changed in objects:
         if any(isinstance(x, jax.Array) and id(x) not in kept for x in jax.tree.leaves(changed)):
-            raise ValueError(
-                f"The step changed its {type(changed).__name__} argument in place and did not "
-                "return it. Return the new values. Flax NNX objects may have their Variables "
-                "changed, but only by a step that adds none and sets no other attribute: call "
-                "model.train() before the step, and nnx.pop what it sows."
-            )
+            raise _lost(type(changed).__name__)
+
+
+def _lost(kind: str) -> ValueError:
+    return ValueError(
+        f"The step changed its {kind} argument in place and did not return it. Return the new "
+        "values. Flax NNX objects may have their Variables changed, but only by a step that adds "
+        "none and sets no other attribute: call model.train() before the step, and nnx.pop what "
+        "it sows."
+    )

@@ -70,6 +70,22 @@ def test_a_change_that_cannot_be_carried_back_is_refused(change):
     assert arguments[1].step[...] == 0
 
 
+def test_an_attribute_alone_is_refused_too_unless_the_model_is_returned():
+    model = Model(200)
+    with pytest.raises(ValueError, match="sets no other attribute"):
+        tfl.row_sparse(lambda model: (model.eval(), model(IDS))[1])(model)
+    assert tfl.row_sparse(lambda model: (model.eval(), model)[1])(model).dropout.deterministic
+
+
+def test_what_is_sown_and_popped_is_no_change():
+    def step(model):
+        model.sow(nnx.Intermediate, "rows", model.first(IDS))
+        return nnx.pop(model, nnx.Intermediate)["rows"].get_value()[0]
+
+    model = Model(200)
+    assert_close(tfl.row_sparse(step)(model), model.first(IDS))
+
+
 def test_a_change_to_any_other_object_is_refused():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass
