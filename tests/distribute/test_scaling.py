@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import tensorflow_lite_py as tfl
 from benchmarks.traffic import PROGRAMS, QUICK_TO_COMPILE, collectives, mesh_of, skews
-from tests.support import MIB, assert_close, normal
+from tests.support import MIB, assert_close, needs_library, normal
 
 ROWS, WIDTH = 2**14 + 4, 4  # which 8 devices cannot share evenly
 BATCHES = skews(ROWS, devices=4, batch=512)
@@ -82,6 +82,25 @@ def test_automatic_axes_serve_any_layout_and_move_no_table(shape, table, batch):
     taller = jit(step).lower(tall, state, putting(mesh, batch)(BATCHES["Zipf"])).compile()
     assert collectives(taller) == collectives(compiled)
     assert bool(collectives(compiled)) == (table != batch)
+
+
+@needs_library
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(), (8,), (8, 3), (8, 2, 3)])
+def test_a_whole_table_is_read_natively_where_the_ids_are(shape, kind):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu")[:4])
+    table, ids = normal(0, 50, WIDTH), np.random.default_rng(0).integers(0, 50, shape)
+    whole, split = putting(mesh, P()), putting(mesh, P("data"))
+    given = whole(table), (split if shape else whole)(ids), split(np.ones(6))
+
+    def read(table, ids, other):
+        bags = tfl.embedding_bag(table, ids, combiner="sum") if len(shape) > 1 else None
+        return tfl.embedding_lookup(table, ids), bags, 2 * other
+
+    compiled, rows = jit(read).lower(*given).compile(), np.asarray(table)[ids]
+    assert_close(compiled(*given)[:2], (rows, rows.sum(-2) if len(shape) > 1 else None))
+    assert not collectives(compiled)
+    assert not shape or " gather(" not in compiled.as_text()
 
 
 ON_64_DEVICES = """

@@ -31,7 +31,7 @@ class Layouts:
         if mesh.are_all_axes_explicit:
             return row_axes(table) or (None if axes_of(table) else ())
         splits = {split for shape, split in self._arguments if shape == table.shape}
-        if len(splits) != 1:
+        if len(splits) != 1 or not table.ndim:
             return None
         rows, *columns = (tuple(x for x in own if mesh.shape.get(x) != 1) for own in splits.pop())
         return None if any(columns) or not {*rows} <= {*mesh.axis_names} else rows

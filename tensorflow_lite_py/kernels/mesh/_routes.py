@@ -97,8 +97,10 @@ def _route_lookup(job: ClosedJaxpr, mesh: AbstractMesh, layouts: Layouts) -> Rou
     ids, homes = bags_of(ids) if eqn.primitive is sum_bags_p else ids, layouts.homes(table, mesh)
     if mesh.are_all_axes_explicit:
         axes = axes_of(ids) and (homes or axes_of(ids))
-    else:
-        axes = mesh.axis_names if homes else ()
+    elif homes:
+        axes = mesh.axis_names
+    else:  # a whole table is read where the ids are
+        axes = layouts.homes(job.in_avals[1], mesh) or ()
     place = Spread(mesh, axes, bool(homes))
     if homes is None or not axes or (axis := place.split_axis(ids)) is None:
         return None
